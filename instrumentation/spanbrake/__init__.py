@@ -1,0 +1,1 @@
+"""Trace AI agents with OpenTelemetry, and stop the ones that run away."""

@@ -1,0 +1,3 @@
+from spanbrake.console.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Pause for a person, and the channels that reach one."""

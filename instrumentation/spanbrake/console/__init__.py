@@ -1,0 +1,1 @@
+"""The command line, with the analysis, report and receiver behind it."""

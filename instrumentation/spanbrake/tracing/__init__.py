@@ -1,0 +1,1 @@
+"""Spans, the span processor, content, prices and metrics."""
