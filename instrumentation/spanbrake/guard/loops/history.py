@@ -1,0 +1,126 @@
+"""The recent steps of one run, and what among them counts as progress."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from spanbrake.guard.loops import wording
+from spanbrake.guard.loops.steps import Call, Step
+from spanbrake.guard.loops.thresholds import Limits
+
+WINDOW = 128
+_RESULTS_PER_CALL = 6
+_MOST_LOOKUPS_BETWEEN = 3
+
+
+class History:
+    """The last 128 steps since the last human message, oldest first, in ``steps``."""
+
+    __slots__ = ("_by_tool", "_limits", "last_new", "latest", "polled", "steps")
+
+    def __init__(self, limits: Limits, by_tool: Mapping[str, Limits]) -> None:
+        self._limits = limits
+        self._by_tool = by_tool
+        self.steps: deque[Step] = deque()
+        self.latest: dict[bytes, Step] = {}  # by call key
+        self.polled: set[str] = set()  # tools that were checked as polling
+        self.last_new = 0  # the number of the last step that was new
+
+    def limits(self, tool: str) -> Limits:
+        """The thresholds in force for a tool."""
+        return self._by_tool.get(tool, self._limits)
+
+    def add(self, step: Step) -> None:
+        key = step.call.key
+        before = self.latest.get(key)
+        if before is None:
+            self.last_new = step.number
+        elif step.same_result(before):
+            step.is_new = False
+            step.tries = self.tries(step.call) + 1
+            step.unchanged = before.unchanged + 1
+            step.earlier_results = before.earlier_results
+        else:
+            step.earlier_results = (before.steady_key, *before.earlier_results[:_RESULTS_PER_CALL])
+            step.is_new = step.steady_key not in step.earlier_results
+            if step.is_new:
+                self.last_new = step.number
+        self.latest[key] = step
+        self.steps.append(step)
+        if len(self.steps) > WINDOW:
+            oldest = self.steps.popleft()
+            if self.latest[oldest.call.key] is oldest:
+                del self.latest[oldest.call.key]
+
+    def tries(self, call: Call) -> int:
+        """How often this call has given its latest result, with no progress since the first."""
+        before = self.latest.get(call.key)
+        if before is None:
+            return 0
+        return 0 if self.last_new > before.number and self._excused(before) else before.tries
+
+    def steps_of(self, call: Call, count: int) -> list[Step]:
+        """The last ``count`` steps of this very call, oldest first."""
+        same = (step for step in reversed(self.steps) if step.call.key == call.key)
+        return list(islice(same, count))[::-1]
+
+    def since(self, step: Step) -> Iterator[Step]:
+        """The steps after this one, newest first."""
+        return islice(reversed(self.steps), self.steps[-1].number - step.number)
+
+    def is_poll(self, step: Step) -> bool:
+        call = step.call
+        return (
+            call.tool in self.polled
+            or self.limits(call.tool).polling
+            or step.answer == "unfinished"
+            or (step.answer != "failed" and not wording.WAITS.isdisjoint(call.verbs))
+        )
+
+    def _excused(self, before: Step) -> bool:
+        """Whether what happened since ``before`` is good reason to make its call again.
+
+        Anything that may have changed the world is. A few look-ups with other tools are not, as
+        they cannot have changed the answer, unless the call is routine between real steps.
+        """
+        lookups = 0
+        for step in self.since(before):
+            if not step.is_new:
+                continue
+            if shows_change(step):
+                return True
+            if step.answer in ("content", "unfinished"):
+                lookups += 1
+                if lookups > _MOST_LOOKUPS_BETWEEN or self._is_routine(before):
+                    return True
+                # One tool that does everything, such as a shell, may have written anything.
+                if step.call.tool == before.call.tool and before.answer not in ("failed", "empty"):
+                    return True
+        return False
+
+    def _is_routine(self, step: Step) -> bool:
+        call = step.call
+        if self.is_poll(step):
+            return True
+        return step.answer != "failed" and (
+            step.answer in ("blank", "acknowledged")
+            or not call.fields
+            or call.may_write
+            or not wording.PAUSES.isdisjoint(call.verbs)
+        )
+
+
+def shows_change(step: Step) -> bool:
+    """Whether a new step wrote something, or saw that something had changed."""
+    if step.earlier_results:
+        return True
+    if step.answer == "failed":
+        return False
+    verbs = step.call.verbs
+    if step.call.may_write:
+        return "think" not in verbs
+    return (
+        step.answer in ("blank", "acknowledged")
+        and wording.PAUSES.isdisjoint(verbs)
+        and wording.READS.isdisjoint(verbs)
+    )
