@@ -30,6 +30,7 @@ class LoopDetector:
         "_history",
         "_limits",
         "_number",
+        "_own_rules",
         "_replies",
         "_rules",
         "_textbook",
@@ -42,6 +43,7 @@ class LoopDetector:
         *,
         warn_at: int | None = None,
         stop_at: int | None = None,
+        streak_stop_at: int | None = None,
         error_stop_at: int | None = None,
         similar_stop_at: int | None = None,
         poll_warn_at: int | None = None,
@@ -52,13 +54,15 @@ class LoopDetector:
         self._limits = Thresholds(
             warn_at=warn_at,
             stop_at=stop_at,
+            streak_stop_at=streak_stop_at,
             error_stop_at=error_stop_at,
             similar_stop_at=similar_stop_at,
             poll_warn_at=poll_warn_at,
             poll_stop_at=poll_stop_at,
         ).over(Limits())
         self._by_tool = _limits_by_tool({} if tools is None else tools, self._limits)
-        self._rules = (*DEFAULT_RULES, *_checked_rules(rules))
+        self._own_rules = _checked_rules(rules)
+        self._rules = (*DEFAULT_RULES, *self._own_rules)
         self._textbook: Textbook | None = None
         self._number = self._turn = 0
         self.reset()
@@ -82,6 +86,7 @@ class LoopDetector:
         twin = object.__new__(type(self))
         twin._limits = self._limits
         twin._by_tool = self._by_tool
+        twin._own_rules = self._own_rules
         twin._rules = self._rules
         twin._textbook = self._textbook
         twin._number = twin._turn = 0
@@ -132,8 +137,13 @@ class LoopDetector:
             count = tally[0] = max(tally) + 1
             found = self._textbook.judge(call, count, history)
         else:
-            count = history.tries(call) + 1 if call.key in history.latest else 1
-            for rule in self._rules:
+            count = 1
+            rules = self._rules
+            if call.key in history.latest:
+                count += history.tries(call)
+            elif (last := history.by_tool.get(call.tool)) is None or not last.echoes:
+                rules = self._own_rules  # the usual case, in which no default rule can apply
+            for rule in rules:
                 finding = rule(call, history)
                 if finding and (found is None or _weight(finding) > _weight(found)):
                     found = finding
@@ -157,13 +167,14 @@ class LoopDetector:
     def record_reply(self, text: str, *, cost_usd: float = 0.0) -> Verdict:
         """Note a model reply that calls no tool. The verdict is for the next model call.
 
-        ``steps`` in it are the numbers of the tool steps that came last before each reply.
+        ``steps`` in it number the replies since the last new tool result, not tool calls.
         """
         if self._textbook:
             return _ALLOW[0]
         if self._replies is None:
             self._replies = deque(maxlen=max(_MOST_REPLIES, self._limits.stop_at))
-        reply = Step(self._number, _REPLY, " ".join(text.lower().split()), False, cost_usd)
+        number = self._replies[-1].number + 1 if self._replies else 1
+        reply = Step(number, _REPLY, " ".join(text.lower().split()), False, cost_usd)
         same = []
         for earlier in reversed(self._replies):
             if earlier.same_result(reply):

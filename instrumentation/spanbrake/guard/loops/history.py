@@ -1,7 +1,7 @@
 """The recent steps of one run, and what among them counts as progress."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from spanbrake.guard.loops import wording
@@ -16,22 +16,26 @@ _MOST_LOOKUPS_BETWEEN = 3
 class History:
     """The last 128 steps since the last human message, oldest first, in ``steps``."""
 
-    __slots__ = ("_by_tool", "_limits", "last_new", "latest", "polled", "steps")
+    __slots__ = ("_limits", "_tool_limits", "by_tool", "last_new", "latest", "polled", "steps")
 
-    def __init__(self, limits: Limits, by_tool: Mapping[str, Limits]) -> None:
+    def __init__(self, limits: Limits, tool_limits: Mapping[str, Limits]) -> None:
         self._limits = limits
-        self._by_tool = by_tool
+        self._tool_limits = tool_limits
         self.steps: deque[Step] = deque()
         self.latest: dict[bytes, Step] = {}  # by call key
+        self.by_tool: dict[str, Step] = {}  # the latest step of each tool
         self.polled: set[str] = set()  # tools that were checked as polling
         self.last_new = 0  # the number of the last step that was new
 
     def limits(self, tool: str) -> Limits:
         """The thresholds in force for a tool."""
-        return self._by_tool.get(tool, self._limits)
+        return self._tool_limits.get(tool, self._limits)
 
     def add(self, step: Step) -> None:
-        key = step.call.key
+        key, tool = step.call.key, step.call.tool
+        if tool in self.by_tool:
+            step.echoes = step.same_answer(self.by_tool[tool])
+        self.by_tool[tool] = step
         before = self.latest.get(key)
         if before is None:
             self.last_new = step.number
@@ -51,6 +55,8 @@ class History:
             oldest = self.steps.popleft()
             if self.latest[oldest.call.key] is oldest:
                 del self.latest[oldest.call.key]
+                if self.by_tool[oldest.call.tool] is oldest:
+                    del self.by_tool[oldest.call.tool]
 
     def tries(self, call: Call) -> int:
         """How often this call has given its latest result, with no progress since the first."""
@@ -67,6 +73,10 @@ class History:
     def since(self, step: Step) -> Iterator[Step]:
         """The steps after this one, newest first."""
         return islice(reversed(self.steps), self.steps[-1].number - step.number)
+
+    def in_a_row(self, steps: Sequence[Step]) -> bool:
+        """Whether these are the very last steps, with nothing else tried between them."""
+        return all(self.steps[-1].number - step.number < len(steps) for step in steps)
 
     def is_poll(self, step: Step) -> bool:
         call = step.call
@@ -89,7 +99,7 @@ class History:
                 continue
             if shows_change(step):
                 return True
-            if step.answer in ("content", "unfinished"):
+            if step.informs:
                 lookups += 1
                 if lookups > _MOST_LOOKUPS_BETWEEN or self._is_routine(before):
                     return True

@@ -1,25 +1,51 @@
-"""Whether two calls ask one thing in different words, or ask about different things."""
+"""Whether calls ask one thing in different words, or ask about different things."""
 
 from spanbrake.guard.loops.steps import Call
 from spanbrake.guard.loops.wording import words
 
 _OVERLAP = 0.5
+_COMPARED = 2000  # characters of each value
 
 
 def is_rewording(one: Call, other: Call) -> bool:
     """Only the arguments that differ are compared, so a long shared one hides no new recipient."""
     if one.key == other.key:
         return True
-    changed = [
-        (value, other.fields[path])
+    return not one.fields.keys().isdisjoint(other.fields) and all(
+        _alike(first, second) for first, second in _changes(one, other)
+    )
+
+
+def is_next_item(one: Call, other: Call) -> bool:
+    """Whether both fill in one template, as when a query is run for each row of a list."""
+    changes = _changes(one, other)
+    return bool(changes) and all(_one_slot_differs(first, second) for first, second in changes)
+
+
+def _changes(one: Call, other: Call) -> list[tuple[str, str]]:
+    theirs = other.fields
+    return [
+        (value[:_COMPARED], theirs[path][:_COMPARED])
         for path, value in one.fields.items()
-        if other.fields.get(path, value) != value
+        if theirs.get(path, value) != value
     ]
-    return bool(one.fields) and all(_alike(first, second) for first, second in changed)
 
 
 def _alike(first: str, second: str) -> bool:
-    if " " not in first + second and first.isascii() and second.isascii():
-        return first.lower() == second.lower()  # names, ids and paths: another one is another item
-    these, those = set(words(first)), set(words(second))
-    return len(these & those) >= _OVERLAP * min(len(these), len(those))
+    both = first + second
+    if " " not in both and both.isascii() and not both.isalpha():
+        return words(first) == words(second)  # ids, numbers and paths: another one is another item
+    these, those = _pieces(first), _pieces(second)
+    return 2 * len(these & those) >= _OVERLAP * (len(these) + len(those))
+
+
+def _pieces(text: str) -> set[str]:
+    """Runs of three letters, which survive the prefixes and endings that grammar adds to a word."""
+    return {
+        word[start : start + 3] for word in words(text) for start in range(max(1, len(word) - 2))
+    }
+
+
+def _one_slot_differs(first: str, second: str) -> bool:
+    these, those = first.split(), second.split()
+    return len(these) == len(those) and sum(map(str.__ne__, these, those)) == 1

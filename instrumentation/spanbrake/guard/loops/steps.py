@@ -6,12 +6,14 @@ run is seldom.
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Literal
 
 import orjson
 
 from spanbrake.guard.loops import wording
 from spanbrake.guard.loops.canonical import canonical, digest
+from spanbrake.guard.loops.noise import without_noise
 
 _KEPT_ARGUMENTS = 8192
 _KEPT_RESULT = 16_384
@@ -54,14 +56,17 @@ class Call:
         return self._fields
 
     @property
+    def name_words(self) -> frozenset[str]:
+        return _name_words(self.tool)
+
+    @property
     def verbs(self) -> frozenset[str]:
         """The words that may say what the call does: its name, and how a command in it opens."""
         if self._verbs is None:
-            found = wording.name_words(self.tool)
-            if wording.READS.isdisjoint(found):  # what is searched for says nothing of the tool
-                for value in self.fields.values():
-                    found += wording.words(value[:40])[:2]
-            self._verbs = frozenset(found)
+            self._verbs = self.name_words
+            if wording.SEARCHES.isdisjoint(self._verbs):  # a search term is no command
+                openings = (wording.words(value[:40])[:2] for value in self.fields.values())
+                self._verbs = self._verbs.union(*openings)
         return self._verbs
 
     @property
@@ -72,6 +77,11 @@ class Call:
             or not wording.WRITES.isdisjoint(self.verbs)
             or any("\n" in value for value in self.fields.values())
         )
+
+
+@lru_cache(maxsize=256)
+def _name_words(tool: str) -> frozenset[str]:
+    return frozenset(wording.name_words(tool))
 
 
 def identify(tool: str, args: object) -> Call:
@@ -96,7 +106,7 @@ class Step:
     ``number`` counts from 1 for the detector's life. ``text`` is the result, less the middle of
     one over 16 kB. ``result_key`` is equal for equal results within one process, and
     ``result_size`` counts characters or bytes. ``is_new`` says that this call had not given this
-    result before.
+    result before, and ``echoes`` that the tool's previous step got the same answer.
     """
 
     __slots__ = (
@@ -106,6 +116,7 @@ class Step:
         "call",
         "cost_usd",
         "earlier_results",
+        "echoes",
         "is_error",
         "is_new",
         "number",
@@ -133,6 +144,7 @@ class Step:
         self.is_error = is_error
         self.cost_usd = cost_usd
         self.is_new = True
+        self.echoes = False
         self.tries = 1  # of this call with this result, with no progress between them
         self.unchanged = 1  # the same, whatever came between them
         self.earlier_results: tuple[int, ...] = ()
@@ -149,6 +161,11 @@ class Step:
         if self._answer is None:
             self._answer = self._classify()
         return self._answer
+
+    @property
+    def informs(self) -> bool:
+        """Whether the result says something that the tool had not just said."""
+        return not self.echoes and self.answer in ("content", "unfinished")
 
     @property
     def is_transient(self) -> bool:
@@ -178,12 +195,32 @@ class Step:
             self.result_key == other.result_key or self.steady_key == other.steady_key
         )
 
+    def same_answer(self, other: "Step") -> bool:
+        """Whether two calls got one result, or one refusal that quotes each call's arguments."""
+        if self.is_error != other.is_error:
+            return False
+        if self.result_key == other.result_key:
+            self._answer = other._answer = self._answer or other._answer
+            return True
+        mine, theirs = self.text, other.text
+        return (
+            (mine[:2] == theirs[:2] or mine[-2:] == theirs[-2:])  # cheap, and nearly always enough
+            and self._is_refusal()
+            and other._is_refusal()
+            and self.gist == other.gist
+        )
+
+    def _is_refusal(self) -> bool:
+        if self.is_error:
+            return True
+        if self.result_size > wording.SHORT:
+            return False
+        text = self.text.strip().lower()
+        return wording.says_empty(text) or wording.says_failed(text)
+
     def _steady(self, text: str) -> str:
-        text = wording.without_noise(text)
         # An id in a good result may be the very thing that was asked for.
-        if len(text) > 16 and self.answer in ("failed", "empty", "unfinished"):
-            return wording.without_ids(text)
-        return text
+        return without_noise(text, any_id=len(text) > 16 and self._is_refusal())
 
     def _classify(self) -> Answer:
         text = self.text[:_OPENING].strip().lower()
@@ -194,7 +231,7 @@ class Step:
             return "failed"
         if wording.is_blank(text):
             return "blank"
-        if wording.says_nothing_found(text) or wording.is_empty_collection(text):
+        if wording.says_empty(text):
             return "empty"
         return "acknowledged" if wording.says_acknowledged(text) else "content"
 

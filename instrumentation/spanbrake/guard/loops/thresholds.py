@@ -8,26 +8,40 @@ class Limits(NamedTuple):
     """``Thresholds`` with every value filled in."""
 
     warn_at: int = 3
-    stop_at: int = 5
+    stop_at: int = 6
+    streak_stop_at: int = 5
     error_stop_at: int = 4
-    similar_stop_at: int = 8
+    similar_stop_at: int = 5
     poll_warn_at: int = 20
     poll_stop_at: int = 40
     polling: bool = False
     exempt: bool = False
+
+    def stop_for(self, *, in_a_row: bool, failing: bool) -> int:
+        """The try at which a call that got its answer before is stopped."""
+        if not in_a_row:
+            return self.stop_at
+        return self.error_stop_at if failing else self.streak_stop_at
+
+    @property
+    def first_at(self) -> int:
+        """The earliest try at which a repeat can draw anything."""
+        return min(self.warn_at, self.poll_warn_at, self.streak_stop_at, self.error_stop_at)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Thresholds:
     """Thresholds for one tool. Each number is a try, counted from 1, and None inherits.
 
-    ``error_stop_at`` is for a failing call that was tried before, and ``similar_stop_at`` for one
-    that was not. Both follow ``stop_at`` when only that is set. ``polling`` gives the tool the
-    polling allowance, and ``exempt`` lets every call of it through.
+    ``stop_at`` is for an unchanged call. Three narrower cases stop sooner: ``streak_stop_at`` when
+    nothing else came between the tries, ``error_stop_at`` when they also failed, and
+    ``similar_stop_at`` for a slight variation of failing calls. Setting ``stop_at`` sets those too.
+    ``polling`` gives the tool the polling allowance, and ``exempt`` lets every call of it through.
     """
 
     warn_at: int | None = None
     stop_at: int | None = None
+    streak_stop_at: int | None = None
     error_stop_at: int | None = None
     similar_stop_at: int | None = None
     poll_warn_at: int | None = None
@@ -45,6 +59,7 @@ class Thresholds:
                 require_try(field.name, value)
         for warn, stop in (
             ("warn_at", "stop_at"),
+            ("warn_at", "streak_stop_at"),
             ("warn_at", "error_stop_at"),
             ("warn_at", "similar_stop_at"),
             ("poll_warn_at", "poll_stop_at"),
@@ -61,8 +76,9 @@ class Thresholds:
         return Limits(
             warn_at,
             stop_at,
+            self.streak_stop_at or self.stop_at or base.streak_stop_at + moved,
             self.error_stop_at or self.stop_at or base.error_stop_at + moved,
-            self.similar_stop_at or max(base.similar_stop_at + moved, stop_at),
+            self.similar_stop_at or self.stop_at or base.similar_stop_at + moved,
             *polls,
             self.polling,
             self.exempt,

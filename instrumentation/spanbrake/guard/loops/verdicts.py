@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from spanbrake.guard.loops.history import History
 from spanbrake.guard.loops.steps import Call, Step
 
+Response: TypeAlias = Literal["warn", "stop"]
 Action: TypeAlias = Literal["allow", "warn", "stop"]
 
 
@@ -33,7 +34,7 @@ class Finding:
     and ``advice`` reach spans and logs, so keep arguments and results out of them.
     """
 
-    action: Literal["warn", "stop"]
+    action: Response
     kind: str
     reason: str
     steps: Sequence[Step] = ()
@@ -65,7 +66,7 @@ class Finding:
 Rule: TypeAlias = Callable[[Call, History], Finding | None]
 
 
-def action_at(count: int, warn_at: int, stop_at: int) -> Literal["warn", "stop"] | None:
+def action_at(count: int, warn_at: int, stop_at: int) -> Response | None:
     if count >= stop_at:
         return "stop"
     return "warn" if count >= warn_at else None
