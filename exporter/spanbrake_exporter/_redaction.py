@@ -1,0 +1,315 @@
+"""Finds credentials, personal data and encoded media in text.
+
+One regular expression over the whole text would cost several times more than this does. The text is
+first reduced to a few "shapes", byte strings of the same length in which a substring search finds
+the places worth a closer look. A pattern then runs only there, and only over a bounded stretch.
+"""
+
+import re
+import string
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache, lru_cache
+
+REDACTED = "[redacted]"
+
+Finding = tuple[int, int, str]  # start, end, replacement
+
+# A secret that begins before a cut is seen whole if it ends within this many characters of it.
+_MARGIN = 4096
+_SHORTEST_BLOB = 256
+_pattern = cache(re.compile)  # compiled on first use, to keep the import light
+
+
+def _marking(characters: str) -> bytes:
+    return bytes(ord("a") if chr(code) in characters else ord(" ") for code in range(256))
+
+
+_ALPHANUMERIC = string.ascii_letters + string.digits
+_WORDS = _marking(_ALPHANUMERIC + "_-")
+_BASE64 = _marking(_ALPHANUMERIC + "+/")
+_FOLDED = bytes.maketrans(
+    (string.ascii_uppercase + string.digits).encode(), (string.ascii_lowercase + "0" * 10).encode()
+)
+
+_TOKEN = (
+    r"(?<![A-Za-z0-9])(?:"
+    r"(?:sk|rk)[-_](?:ant|lf|proj|live|test|or|svcacct|admin)[-_][\w-]{8,}"
+    r"|sk-(?=[\w-]{0,64}[0-9A-Z])[\w-]{17,}"
+    r"|(?:gh[pousr]|hf|npm|gsk|whsec|shpat|r8|dop_v1)_[A-Za-z0-9]{20,}"
+    r"|(?:github_pat_|glpat-|pypi-AgE|xox[abeprs]-|xapp-\d|xai-(?=\w{32})|GOCSPX-|AIza)[\w-]{12,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
+    r"|(?:ya29\.|SG\.[\w-]{16,32}\.)[\w-]{20,}"
+    r"|eyJ[\w-]{8,}+\.[\w-]{2,}+\.[\w-]*"
+    r")"
+)
+_BLOB = r"[A-Za-z0-9+/]++(?:\r?\n[A-Za-z0-9+/]{60,}+)*+(?:(?:\r?\n[A-Za-z0-9+/]{0,59}+)?==?)?"
+_MEDIA_TYPES = {
+    "iVBORw0K": "image/png",
+    "/9j/": "image/jpeg",
+    "R0lGOD": "image/gif",
+    "JVBERi": "application/pdf",
+}
+_ASSIGNMENT = (
+    r"""(?P<rest>[A-Za-z0-9_]{0,12}+)(?P<close>\\?["']|)\]?"""
+    r"""(?P<sign>[ \t]{0,8}(?:=>|:=|=(?!=)|:(?!:))[ \t]{0,8}| is:? | |>)"""
+    r"""(?:(?P<open>\\?["'])(?P<quoted>(?:(?!(?P=open))(?:\\.|[^\n])){1,2048}+)"""
+    r"""|(?P<bare>(?:(?i:bearer|basic|token) )?[^\s"'\\&,;<(){}\[\]]{1,2048}+)(?![(\[]))"""
+)
+_KEYWORDS = (b"pass", b"pwd", b"secret", b"token", b"key", b"auth", b"cookie", b"credential")
+_NOT_A_VALUE = frozenset({"none", "null", "nil", "true", "false", "str", "string", "bytes"})
+_NUMBER = (
+    r"(?<![\w.+/-])(?:"
+    r"(?P<card>[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5}))"
+    r"|(?P<ssn>(?!000|666|9)\d{3}-\d\d-\d{4})"
+    r"|(?P<phone>(?:\+?1[ .-])?"
+    r"(?:\([2-9]\d\d\) ?\d{3}[ .-]|[2-9]\d\d-\d{3}-|[2-9]\d\d\.\d{3}\.)\d{4}"
+    r"|\+[1-9](?:[ -]?\(?\d\)?){9,14})"
+    r"|(?P<iban>[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)"
+    r")(?![\w-]|\.\d)"
+)
+_CARD_ISSUER = r"4\d{15}(?:\d{3})?|(?:5[1-5]|2[2-7]|35|6[0245])\d{14}|3[47]\d{13}|3[068]\d{12}"
+
+
+class Secrecy(Enum):
+    """What a field's name says about its value."""
+
+    NONE = 0
+    IF_OPAQUE = 1  # "token" also names words, coins and counts
+    ALWAYS = 2
+
+
+@lru_cache(maxsize=4096)
+def secrecy_of(name: str) -> Secrecy:
+    words = _pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])").findall(name[-64:])
+    spaced = " ".join(words).lower()
+    if _pattern(
+        r"(?:password|passwd|passphrase|secret|apikey|(?:^| )(?:authorization|cookies?|credentials?"
+        r"|(?:api|access|secret|private|signing|encryption|account|subscription|license) keys?"
+        r"|(?:access|refresh|auth|api|id|bearer|session|security|bot) ?token|secret key base"
+        r"|ssn|cvv|cvc|card number|credit card)|(?:db|smtp|mysql) (?:pass|pwd))$"
+    ).search(spaced):
+        return Secrecy.ALWAYS
+    if _pattern(r"(?:page|next|continuation|cursor|sync|pagination|[be]os|stop) token$").search(
+        spaced
+    ):
+        return Secrecy.NONE
+    return (
+        Secrecy.IF_OPAQUE if spaced.endswith(("token", "pwd")) or spaced == "auth" else Secrecy.NONE
+    )
+
+
+def is_opaque(value: str) -> bool:
+    """Whether a value looks made by a machine, as credentials do."""
+    if value[:7].lower().startswith(("bearer ", "basic ", "token ")):
+        return True
+    if len(value) < 8 or " " in value[:64] or value.startswith("/"):
+        return False
+    return len(value) >= 20 or _pattern(r"[\d-]").search(value) is not None
+
+
+def describe_media(media_type: str, size: int) -> str:
+    return f"[{media_type}, {size} bytes]"
+
+
+def describe_base64(media_type: str, text: str, start: int, end: int) -> str:
+    padding = text.count("=", max(start, end - 2), end)
+    length = end - start - text.count("\n", start, end)
+    return describe_media(media_type, length * 3 // 4 - padding)
+
+
+def find(text: str) -> list[Finding]:
+    """Every stretch of ``text`` that must be replaced. Stretches may overlap."""
+    raw = text.encode("ascii", "replace")  # one byte for each character, so offsets carry over
+    folded = raw.translate(_FOLDED)
+    found: list[Finding] = []
+    words = raw.translate(_WORDS)
+    if b"a" * 16 in words:
+        found += _tokens(text, words)
+        if len(text) >= _SHORTEST_BLOB:
+            found += _blobs(text, raw.translate(_BASE64))
+    for keyword in _KEYWORDS:
+        if keyword in folded:
+            found += _assignments(text, folded, words, keyword)
+    if b"bearer " in folded:
+        found += _matches(text, r"(?i:bearer) ((?=[\w.~+/-]{0,40}[\d_-])[\w.~+/-]{8,}=*)")
+    if "@" in text:
+        found += _addresses(text, folded)
+    if b"00" in folded:
+        found += _numbers(text, folded)
+    if b"private key" in folded:
+        found += _matches(
+            text, r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]+-----|\Z))"
+        )
+    if "/" in text:
+        found += _links(text)
+    return found
+
+
+def redact(text: str, limit: int) -> tuple[str, int]:
+    """The redacted start of ``text``, and how many characters past ``limit`` were left unread."""
+    window = text[: limit + _MARGIN]
+    parts: list[str] = []
+    position = 0
+    for start, end, replacement in sorted(find(window), key=lambda found: (found[0], -found[1])):
+        if start >= limit:
+            break
+        if start < position:
+            position = max(position, end)
+            continue
+        parts.append(text[position:start])
+        if end == len(window) < len(text) and replacement.endswith(" bytes]"):
+            # Media runs on past the window. Its size is wanted, and so is the text after it.
+            _, end, replacement = _media_at(text, start)
+            rest, unread = redact(text[end : end + limit + _MARGIN], limit // 2)
+            unread += max(0, len(text) - end - limit - _MARGIN)
+            return "".join([*parts, replacement, rest]), unread
+        parts.append(replacement)
+        position = end
+    parts.append(text[position:limit])
+    return "".join(parts), max(0, len(text) - max(position, limit))
+
+
+def _places(shape: bytes, needle: bytes) -> Iterator[int]:
+    place = shape.find(needle)
+    while place >= 0:
+        yield place
+        place = shape.find(needle, place + len(needle))
+
+
+def _runs(shape: bytes, shortest: int) -> Iterator[tuple[int, int]]:
+    needle = b"a" * shortest
+    start = shape.find(needle)
+    while start >= 0:
+        end = shape.find(b" ", start)
+        end = len(shape) if end < 0 else end
+        yield start, end
+        start = shape.find(needle, end)
+
+
+def _matches(text: str, pattern: str) -> list[Finding]:
+    return [(*match.span(1), REDACTED) for match in _pattern(pattern).finditer(text)]
+
+
+def _tokens(text: str, words: bytes) -> Iterator[Finding]:
+    token = _pattern(_TOKEN, re.ASCII)
+    for start, end in _runs(words, 16):
+        if text.startswith(("ya29.", "SG."), max(0, start - 5)) or text[start - 3 : start] == "SG.":
+            start = words.rfind(b" ", 0, start - 1) + 1
+        match = token.match(text, start)
+        if match is None and end - start > 20:
+            # After a prefix, as in KEY_sk-..., or after the n of an escaped line break.
+            inner = _pattern(r"(?:[_-]|(?<=\\)[nrt])(?=sk-|gh[pousr]_|eyJ|AKIA)").search(
+                text, start, end
+            )
+            match = inner and token.match(text[inner.end() : inner.end() + _MARGIN])
+            if inner and match:
+                yield inner.end(), inner.end() + match.end(), REDACTED
+        elif match:
+            yield start, match.end(), REDACTED
+
+
+def _media_at(text: str, start: int) -> Finding:
+    """The data URI or bare base64 that begins at ``start``."""
+    uri = _pattern(r"data:([\w.+/-]{0,80})(?:;[\w=.-]{1,40}){0,4};base64,").match(text, start)
+    data = uri.end() if uri else start
+    blob = _pattern(_BLOB).match(text, data)
+    end = blob.end() if blob else data
+    known = (kind for prefix, kind in _MEDIA_TYPES.items() if text.startswith(prefix, data))
+    media_type = (uri and uri[1]) or next(known, "base64")
+    return start, end, describe_base64(media_type, text, data, end)
+
+
+def _blobs(text: str, shape: bytes) -> Iterator[Finding]:
+    reached = 0
+    for start, _ in _runs(shape, 60):
+        if start < reached:
+            continue
+        _, reached, description = _media_at(text, start)
+        sample = text[start : start + _SHORTEST_BLOB]
+        mixed = _pattern(r"(?=.*?[a-z])(?=.*?[A-Z])(?=.*?\d)").match(sample)
+        if reached - start >= _SHORTEST_BLOB and (mixed or sample.startswith(tuple(_MEDIA_TYPES))):
+            yield start, reached, description
+
+
+def _links(text: str) -> Iterator[Finding]:
+    if ";" in text and ";base64," in text:
+        for uri in _pattern(r"data:[\w.+/;=-]{0,160}base64,").finditer(text):
+            yield _media_at(text, uri.start())
+    if "://" in text:
+        yield from _matches(text, r"://[^\s/:@\"']{0,128}+:([^\s/\"']{1,256})@")
+        yield from _matches(
+            text, r"[?&](?i:key|sig|(?:x-amz-|x-goog-)?signature)=([\w%.~+/=-]{16,})"
+        )
+        yield from _matches(text, r"hooks\.slack\.com/\w+/([\w/]{16,})")
+
+
+def _assignments(text: str, folded: bytes, words: bytes, keyword: bytes) -> Iterator[Finding]:
+    assignment = _pattern(_ASSIGNMENT)
+    reached = 0
+    for place in _places(folded, keyword):
+        match = None if place < reached else assignment.match(text, place + len(keyword))
+        if match is None:
+            continue
+        first = max(words.rfind(b" ", max(0, place - 64), place) + 1, place - 64)
+        if keyword == b"key" and folded.endswith(b"api ", 0, place):
+            first = place - 4
+        name = text[first : match.end("rest")]
+        value = "quoted" if match["open"] else "bare"
+        if not _is_assigned_secret(name, match["sign"], match[value], bare=value == "bare"):
+            continue
+        start, reached = match.span(value)
+        if keyword in (b"cookie", b"auth") and value == "bare" and match["sign"].strip() == ":":
+            line = _pattern(r"""[^\r\n"'\\]*""").match(text, start)  # a header's value has spaces
+            reached = line.end() if line and not match["close"] else reached
+        quote = match["close"] if value == "bare" else ""  # a number in JSON becomes a string
+        yield start, reached, f"{quote}{REDACTED}{quote}"
+
+
+def _is_assigned_secret(name: str, sign: str, value: str, *, bare: bool) -> bool:
+    secrecy = secrecy_of(name)
+    if secrecy is Secrecy.NONE or value == REDACTED or (bare and value.lower() in _NOT_A_VALUE):
+        return False
+    if sign == " " and not name.startswith("--"):
+        return False
+    if sign.startswith(" is"):  # prose: "the password is wrong" gives nothing away
+        return not bare or not value.rstrip(".!?:").isalpha()
+    return secrecy is Secrecy.ALWAYS or is_opaque(value)
+
+
+def _addresses(text: str, folded: bytes) -> Iterator[Finding]:
+    for place in _places(folded, b"@"):
+        domain = _pattern(r"(?:[A-Za-z0-9-]{1,63}+\.){1,8}[A-Za-z]{2,24}\b", re.ASCII).match(
+            text, place + 1
+        )
+        # The name is read backwards from the @, which keeps the search linear.
+        before = text[max(0, place - 64) : place][::-1]
+        name = domain and _pattern(r"(?:(?![nrt]\\)[\w.%+-])+", re.ASCII).match(before)
+        if domain and name and not domain[0].endswith((".png", ".jpg", ".svg", ".js", ".py")):
+            yield place - name.end(), domain.end(), "[email]"
+
+
+def _numbers(text: str, folded: bytes) -> Iterator[Finding]:
+    reached = 0
+    stretch = _pattern(rb"0[0 ().-]{7,}+")
+    for candidate in stretch.finditer(folded):
+        start, end = candidate.span()
+        if folded.count(b"0", start, end) < 9:
+            continue
+        # An IBAN has letters before and among its digits.
+        for match in _pattern(_NUMBER, re.ASCII).finditer(text, max(reached, start - 10), end + 24):
+            if match.start() < end and _is_real(match.lastgroup, match[0]):
+                reached = match.end()
+                yield match.start(), reached, f"[{match.lastgroup}]"
+
+
+def _is_real(kind: str | None, number: str) -> bool:
+    """Cards and IBANs carry a checksum, which tells them from order numbers and timestamps."""
+    compact = number.replace(" ", "").replace("-", "")
+    if kind == "card":
+        doubled = sum(sum(divmod(int(digit) * 2, 10)) for digit in compact[-2::-2])
+        luhn = (doubled + sum(map(int, compact[::-2]))) % 10 == 0
+        return luhn and _pattern(_CARD_ISSUER).fullmatch(compact) is not None
+    if kind == "iban":
+        return int("".join(str(int(sign, 36)) for sign in compact[4:] + compact[:4])) % 97 == 1
+    return True

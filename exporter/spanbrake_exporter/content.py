@@ -1,0 +1,177 @@
+"""Makes captured content safe to export: scrubbed, bounded, and valid as text and as JSON."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import orjson
+
+from spanbrake_exporter._plain import TooLarge, Walk
+from spanbrake_exporter._redaction import find, redact
+from spanbrake_exporter.faults import warn_once
+
+__all__ = ["DEFAULT_LIMIT", "Scrubbed", "Scrubber", "to_text", "valid_text"]
+
+DEFAULT_LIMIT = 65_536  # characters
+WITHHELD = "[withheld: a scrubber failed]"
+
+# Ever smaller shapes to try, as (items in a container, levels of nesting).
+_SHAPES = (
+    (sys.maxsize, 64),
+    (512, 24),
+    (128, 16),
+    (32, 12),
+    (12, 8),
+    (4, 8),
+    (2, 6),
+    (1, 3),
+    (0, 0),
+)
+_SHORTEST_STRING = 64  # rather than cut strings shorter than this, keep fewer items
+_MOST_PARTS = 100_000
+_MOST_PARTS_FOR_A_MODEL = 2_000_000
+
+
+class Scrubbed(str):
+    """Text that has been scrubbed, so that the exporter need not do it again."""
+
+    __slots__ = ()
+
+
+class _ScrubberFailed(Exception):
+    pass
+
+
+class Scrubber:
+    """Removes credentials, common personal data and media from content.
+
+    Each function in ``extra`` is given every string after the built-in rules, and returns it with
+    whatever else must go. If one raises, the whole value is withheld.
+    """
+
+    def __init__(self, extra: Sequence[Callable[[str], str]] = ()) -> None:
+        self._extra = tuple(extra)
+        if not all(map(callable, self._extra)):
+            raise ValueError("a scrubber must be a function that takes a string and returns one")
+
+    def text(self, value: str, limit: int = DEFAULT_LIMIT) -> Scrubbed:
+        """``value`` scrubbed, in at most ``limit`` characters."""
+        try:
+            return Scrubbed(_shorten(*self._scrub(value, limit), limit))
+        except _ScrubberFailed:
+            return Scrubbed(WITHHELD[:limit])
+
+    def json(self, value: object, limit: int = DEFAULT_LIMIT) -> Scrubbed:
+        """Any value as scrubbed JSON text, shortened to ``limit`` characters in the same shape."""
+        for items, depth in _SHAPES:
+            walk = Walk(items=items, depth=depth, parts=min(limit // 2, _MOST_PARTS), hide=True)
+            try:
+                text = self._fit(walk.plain(value), walk.strings, limit)
+            except TooLarge:
+                continue
+            except _ScrubberFailed:
+                return Scrubbed(_dump(WITHHELD))
+            if text is not None:
+                return Scrubbed(text)
+        return Scrubbed('"[shortened]"' if limit >= 13 else "0")
+
+    def _fit(self, plain: Any, strings: list[str], limit: int) -> str | None:
+        """The JSON text of ``plain``, or None if cutting its strings cannot make it fit."""
+        if not self._extra and sum(map(len, strings)) <= limit:
+            together = "\n".join(strings)
+            if not find(together) and valid_text(together) is together:
+                text = _dump(plain)
+                if len(text) <= limit:
+                    return text
+        # Scrubbing can shrink a string, so somewhat more is read than could fit.
+        readable = max(_fair_length(list(map(len, strings)), 4 * limit), _SHORTEST_STRING)
+        scrubbed = {string: self._scrub(string, readable) for string in set(strings)}
+        lengths = [len(scrubbed[string][0]) for string in strings]
+        room = limit
+        while True:
+            longest = max(_fair_length(lengths, room), _SHORTEST_STRING)
+            cut = {string: _shorten(*done, longest) for string, done in scrubbed.items()}
+            text = _dump(_replace(plain, cut))
+            if len(text) <= limit:
+                return text
+            if longest == _SHORTEST_STRING:
+                return None
+            used = sum(min(length, longest) for length in lengths)
+            room = min(room, used) * limit // len(text) - limit // 50 - 1
+
+    def _scrub(self, value: str, limit: int) -> tuple[str, int]:
+        text, unread = redact(value, limit)
+        for scrub in self._extra:
+            try:
+                # A cut can fall inside what the function looks for, so the last word goes too.
+                text = "".join((scrub(text.rpartition(" ")[0] or text if unread else text),))
+            except Exception as error:
+                # Neither the message nor the traceback is logged: they may quote the content.
+                warn_once(f"A scrubber raised {type(error).__name__}; the content is withheld.")
+                raise _ScrubberFailed from None
+        return valid_text(text), unread
+
+
+def to_text(value: object) -> str:
+    """The JSON text of any value, neither scrubbed nor shortened."""
+    for items, depth in _SHAPES:  # only a value with millions of parts needs a second shape
+        walk = Walk(items=items, depth=depth, parts=_MOST_PARTS_FOR_A_MODEL, hide=False)
+        try:
+            plain = walk.plain(value)
+        except TooLarge:
+            continue
+        break
+    try:
+        return _dump(plain)
+    except orjson.JSONEncodeError:
+        return _dump(_replace(plain, {string: valid_text(string) for string in walk.strings}))
+
+
+def valid_text(text: str) -> str:
+    """``text`` itself, or a copy with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def _dump(plain: object) -> str:
+    return orjson.dumps(plain).decode()
+
+
+def _shorten(text: str, unread: int, limit: int) -> str:
+    if not unread and len(text) <= limit:
+        return text
+    mark = f"…[shortened from {len(text) + unread} characters]"
+    if len(mark) > limit:
+        mark = "…"
+    return text[: max(0, limit - len(mark))] + mark
+
+
+def _fair_length(lengths: list[int], room: int) -> int:
+    """The greatest length to which the longer strings can be cut so that all fit in ``room``."""
+    left = len(lengths)
+    spare = room
+    for length in sorted(lengths):
+        if length * left > spare:
+            return spare // left
+        spare -= length
+        left -= 1
+    return room
+
+
+def _replace(plain: Any, strings: dict[str, str]) -> Any:
+    if type(plain) is str:
+        return strings.get(plain, plain)
+    if type(plain) is list:
+        return [_replace(item, strings) for item in plain]
+    if type(plain) is not dict:
+        return plain
+    result = {}
+    for index, (key, item) in enumerate(plain.items()):
+        name = strings.get(key, key)
+        # Two addresses used as keys both become "[email]".
+        result[f"{name} {index}" if name in result else name] = _replace(item, strings)
+    return result
