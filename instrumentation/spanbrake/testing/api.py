@@ -96,7 +96,7 @@ class MessagesApi:
         if request.get("thread") and not step.breaks:
             self._threads.pop(previous or "", None)  # a thread goes on from its last reply only
             turn = {"role": "assistant", "content": message["content"]}
-            kept = {key: request[key] for key in ("system", "tools") if key in request}
+            kept: Json = {key: request[key] for key in ("system", "tools") if key in request}
             self._threads[message["id"]] = {**kept, "messages": [*request["messages"], turn]}
         return _reply_response(step, message, bool(request.get("stream")), bedrock)
 
