@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from hashlib import blake2b
+from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
@@ -38,7 +38,7 @@ def canonical(value: object, *, is_result: bool) -> bytes:
 
 
 def digest(data: bytes | bytearray | memoryview) -> bytes:
-    return blake2b(data, digest_size=16).hexdigest().encode()
+    return sha256(data).hexdigest().encode()
 
 
 class _Simplifier:
@@ -82,7 +82,7 @@ class _Simplifier:
         return self._object(value, depth)
 
     def _object(self, value: Any, depth: int) -> object:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, BaseException):
             return _scalar(f"{kind.__name__}: {value}")
         if isinstance(value, _CODE):
@@ -106,7 +106,7 @@ class _Simplifier:
         return self._unreadable(value)
 
     def _each(self, values: Iterable[object], depth: int) -> list[Any]:
-        simple = []
+        simple: list[Any] = []
         for value in values:
             if self._left <= 0:
                 # Two long values may differ only in the part that is left unread.

@@ -25,7 +25,8 @@ def repeated_failure(call: Call, history: History) -> Finding | None:
             return None  # a batch that is sent again after an outage: each call counts for itself
         warn_at = limits.warn_at
         stop_at = limits.stop_for(in_a_row=history.in_a_row(streak), failing=True)
-    elif not last.is_transient and (reworded := _rewordings(call, streak, limits.similar_stop_at)):
+    elif not last.is_transient:
+        reworded = _rewordings(call, streak, limits.similar_stop_at)
         if len(reworded) >= min(len(streak), limits.similar_stop_at - 1):
             warn_at, stop_at = limits.warn_at, limits.similar_stop_at
     action = action_at(len(streak) + 1, warn_at, stop_at)
@@ -41,9 +42,9 @@ def rephrasing(call: Call, history: History) -> Finding | None:
     if not (tried or _is_fruitless(last)) or history.is_poll(last):
         return None
     limits = history.limits(call.tool)
-    if not is_rewording(call, last.call):
-        return None
     streak = _rewordings(call, _streak(call, history), 2 * limits.similar_stop_at)
+    if len(streak) < 2:
+        return None
     if tried:
         stop_at = limits.stop_for(in_a_row=history.in_a_row(streak), failing=False)
     elif all(is_next_item(one.call, other.call) for one, other in pairwise(streak)):
@@ -131,8 +132,11 @@ def _is_fruitless(step: Step) -> bool:
 def _streak(call: Call, history: History) -> list[Step]:
     """This tool's latest steps that all got one answer, newest first, back to any progress.
 
-    Empty if they are all the pending call itself, which is a plain repeat.
+    Empty where the pending call alone makes the loop, which is a plain repeat.
     """
+    last = history.by_tool[call.tool]
+    if last.call.key == call.key and last.tries >= history.limits(call.tool).stop_at:
+        return []
     streak: list[Step] = []
     between: list[Step] = []
     for step in reversed(history.steps):
@@ -156,9 +160,9 @@ def _is_progress(step: Step) -> bool:
 
 def _rewordings(call: Call, streak: list[Step], most: int) -> list[Step]:
     """The part of a streak in which the agent asks one question in different words."""
-    asked = [call]
-    for step in islice(streak, most):
-        if not any(is_rewording(step.call, other) for other in asked[:-4:-1]):
-            break
-        asked.append(step.call)
-    return streak[: len(asked) - 1]
+    asked = [call, *(step.call for step in streak[:most])]
+    for index in range(1, len(asked)):
+        # Against its neighbours only, because the wording drifts.
+        if not any(is_rewording(asked[index], other) for other in asked[max(0, index - 3) : index]):
+            return streak[: index - 1]
+    return streak[:most]

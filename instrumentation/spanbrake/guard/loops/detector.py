@@ -137,12 +137,10 @@ class LoopDetector:
             count = tally[0] = max(tally) + 1
             found = self._textbook.judge(call, count, history)
         else:
-            count = 1
-            rules = self._rules
-            if call.key in history.latest:
-                count += history.tries(call)
-            elif (last := history.by_tool.get(call.tool)) is None or not last.echoes:
-                rules = self._own_rules  # the usual case, in which no default rule can apply
+            if history.is_moving(call):
+                count, rules = 1, self._own_rules
+            else:
+                count, rules = history.tries(call) + 1, self._rules
             for rule in rules:
                 finding = rule(call, history)
                 if finding and (found is None or _weight(finding) > _weight(found)):

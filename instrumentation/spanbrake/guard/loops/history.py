@@ -33,14 +33,15 @@ class History:
 
     def add(self, step: Step) -> None:
         key, tool = step.call.key, step.call.tool
-        if tool in self.by_tool:
-            step.echoes = step.same_answer(self.by_tool[tool])
+        before, previous = self.latest.get(key), self.by_tool.get(tool)
+        if previous is not None and previous is not before:
+            step.echoes = step.same_answer(previous)
         self.by_tool[tool] = step
-        before = self.latest.get(key)
         if before is None:
             self.last_new = step.number
         elif step.same_result(before):
             step.is_new = False
+            step.echoes = step.echoes or previous is before
             step.tries = self.tries(step.call) + 1
             step.unchanged = before.unchanged + 1
             step.earlier_results = before.earlier_results
@@ -57,6 +58,16 @@ class History:
                 del self.latest[oldest.call.key]
                 if self.by_tool[oldest.call.tool] is oldest:
                     del self.by_tool[oldest.call.tool]
+
+    def is_moving(self, call: Call) -> bool:
+        """The usual case, and quick to tell: nothing about this call or its tool has recurred."""
+        last = self.by_tool.get(call.tool)
+        if last is None:
+            return True
+        before = self.latest.get(call.key)
+        return not last.echoes and (
+            before is None or (before.is_new and bool(before.earlier_results))
+        )
 
     def tries(self, call: Call) -> int:
         """How often this call has given its latest result, with no progress since the first."""

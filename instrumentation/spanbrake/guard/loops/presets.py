@@ -21,7 +21,7 @@ class Textbook:
     def tally(self, call: Call, counts: dict[object, list[int]]) -> list[int]:
         """The checks and the records so far."""
         key = call.tool if self.by_name else call.key
-        entry = counts[key] = counts.pop(key, None) or [0, 0]
+        entry = counts[key] = counts.pop(key, [0, 0])
         if len(counts) > _MOST_KEYS:
             del counts[next(iter(counts))]
         return entry

@@ -3,7 +3,7 @@
 from spanbrake.guard.loops.steps import Call
 from spanbrake.guard.loops.wording import words
 
-_OVERLAP = 0.5
+_OVERLAP = 0.4
 _COMPARED = 2000  # characters of each value
 
 
@@ -48,4 +48,11 @@ def _pieces(text: str) -> set[str]:
 
 def _one_slot_differs(first: str, second: str) -> bool:
     these, those = first.split(), second.split()
-    return len(these) == len(those) and sum(map(str.__ne__, these, those)) == 1
+    if len(these) != len(those):
+        return False
+    differing = [pair for pair in zip(these, those, strict=True) if pair[0] != pair[1]]
+    if len(differing) != 1:
+        return False
+    # In a script without spaces, that one piece may be a whole sentence.
+    these, those = map(words, differing[0])
+    return (first + second).isascii() or len(set(these) ^ set(those)) <= 2 or len(these) <= 4

@@ -112,6 +112,7 @@ class Step:
     __slots__ = (
         "_answer",
         "_gist",
+        "_refusal",
         "_steady_key",
         "call",
         "cost_usd",
@@ -132,12 +133,12 @@ class Step:
     ) -> None:
         if type(result) is str:
             text = result
-        elif isinstance(result, bytes):
-            text = result.decode("latin-1")
+        elif type(result) is bytes:
+            text = result.decode("latin-1") if len(result) <= _KEPT_RESULT else _stand_in(result)
         else:
             text = _text_of(result)
-        self.result_size = size = len(text)
-        self.text = text = text if size <= _KEPT_RESULT else _abridge(text)
+        self.result_size = len(result if type(result) is bytes else text)
+        self.text = text = text if len(text) <= _KEPT_RESULT else _abridge(text)
         self.result_key = hash(text)
         self.number = number
         self.call = call
@@ -150,6 +151,7 @@ class Step:
         self.earlier_results: tuple[int, ...] = ()
         self._answer: Answer | None = None
         self._steady_key: int | None = None
+        self._refusal: bool | None = None
         self._gist: int | None = None
 
     def __repr__(self) -> str:
@@ -211,12 +213,10 @@ class Step:
         )
 
     def _is_refusal(self) -> bool:
-        if self.is_error:
-            return True
-        if self.result_size > wording.SHORT:
-            return False
-        text = self.text.strip().lower()
-        return wording.says_empty(text) or wording.says_failed(text)
+        if self._refusal is None:
+            text = self.text.strip().lower() if self.result_size <= wording.SHORT else ""
+            self._refusal = self.is_error or wording.says_empty(text) or wording.says_failed(text)
+        return self._refusal
 
     def _steady(self, text: str) -> str:
         # An id in a good result may be the very thing that was asked for.
@@ -253,5 +253,9 @@ def _abridge(text: str) -> str:
     head = _EDGE.match(text, 0, _OPENING)
     tail = _EDGE.match(text[:-_OPENING:-1])
     start, end = head.end() if head else 0, len(text) - (tail.end() if tail else 0)
-    # The padding keeps a long result from reading as a short one.
-    return f"{text[:start]}<#{hash(text[start:end]) % 2**64:o}{'.' * _OPENING}>{text[end:]}"
+    return text[:start] + _stand_in(text[start:end]) + text[end:]
+
+
+def _stand_in(data: str | bytes) -> str:
+    """A hash, padded so that a long result does not read as a short one."""
+    return f"<#{hash(data) % 2**64:o}{'.' * _OPENING}>"
