@@ -46,7 +46,7 @@ def test_order_batching_and_repeats_change_nothing(data):
     assert (stored.session, stored.user, stored.environment) == ("chat-1", "u-7", "prod")
     assert (stored.turns, stored.tool_calls, stored.input_tokens) == (2, 2, 2200)
     assert (stored.failures, stored.warnings, stored.recoveries, stored.looped) == (1, 1, 1, True)
-    assert stored.cost == pytest.approx(run.cost)
+    assert stored.cost_usd == pytest.approx(run.cost)
     assert failed.span_id == run.spans[1].span_id.hex()
 
 
@@ -60,7 +60,7 @@ def test_spans_of_no_declared_run_form_a_run_for_each_trace(home):
     (stored,) = Reader(home).runs()
     assert (stored.id, stored.agent, stored.outcome) == (run.id, "crew", "recovered")
     assert (stored.turns, stored.failures, stored.cost_incomplete) == (2, 1, True)
-    assert stored.cost == pytest.approx(run.cost)
+    assert stored.cost_usd == pytest.approx(run.cost)
     assert stored.seconds == pytest.approx(2.1)
     assert "GET /" not in [span.name for span in Reader(home).spans(run.id)]
 
@@ -73,6 +73,7 @@ def test_spans_between_ours_join_the_run_and_make_none_of_their_own(home):
     run.span("SELECT", {}, bare=True, parent=b"elsewher")
     Store(home).write(run.end().request())
     assert [stored.id for stored in Reader(home).runs()] == [run.id]
+    assert len(Reader(home).trace(run.trace_id.hex())) == 5
     names = {span.name for span in Reader(home).spans(run.id)}
     assert names == {"invoke_agent support", "tool_runner", "chat claude-sonnet-4-5", "POST"}
 
@@ -206,7 +207,7 @@ def test_attributes_of_the_wrong_type_count_as_absent(home):
     span.end_time_unix_nano = 2**64 - 1
     Store(home).write(run.request())
     (stored,) = Reader(home).runs()
-    assert (stored.cost, stored.input_tokens, stored.output_tokens) == (0, 0, 0)
+    assert (stored.cost_usd, stored.input_tokens, stored.output_tokens) == (0, 0, 0)
     assert stored.session == "7"
 
 
@@ -219,3 +220,12 @@ def test_the_latest_spans_come_from_every_run_that_overlaps(home):
     Store(home).write(request(long.spans + short.spans))
     latest = Reader(home).latest_spans(limit=3)
     assert [span.text(attr.TOOL_NAME) for _, span in latest] == ["second", "third", "fourth"]
+
+
+def test_another_librarys_span_around_a_request_is_not_counted_again(home):
+    run = Recording(declared=False)
+    outer = run.model(more={attr.DUPLICATE: True})
+    run.model(parent=outer.span_id)
+    Store(home).write(run.request())
+    (stored,) = Reader(home).runs()
+    assert (stored.turns, stored.input_tokens) == (1, 1000)

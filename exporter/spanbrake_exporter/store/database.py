@@ -18,7 +18,7 @@ _SCHEMA = (
     """CREATE TABLE runs (
         key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, listed INTEGER, trace_id TEXT,
         agent TEXT, version TEXT, environment TEXT, session TEXT, user TEXT, service TEXT,
-        start_ns INTEGER, end_ns INTEGER, outcome TEXT, cost REAL, cost_incomplete INTEGER,
+        start_ns INTEGER, end_ns INTEGER, outcome TEXT, cost_usd REAL, cost_incomplete INTEGER,
         turns INTEGER, tool_calls INTEGER, input_tokens INTEGER, output_tokens INTEGER,
         cache_read_tokens INTEGER, failures INTEGER, warnings INTEGER, recoveries INTEGER,
         looped INTEGER, paused_seconds REAL, spans INTEGER,
@@ -35,7 +35,7 @@ _SCHEMA = (
     """CREATE TABLE failures (
         run INTEGER NOT NULL, id TEXT NOT NULL, rank INTEGER, trace_id TEXT, span_id TEXT,
         time_ns INTEGER, type TEXT, tool TEXT, error_type TEXT, reason TEXT, turn INTEGER,
-        cost REAL, message TEXT, input TEXT, context TEXT, UNIQUE (run, id))""",
+        cost_usd REAL, message TEXT, input TEXT, context TEXT, UNIQUE (run, id))""",
 )
 
 

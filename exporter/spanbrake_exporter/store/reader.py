@@ -33,7 +33,7 @@ _CONDITIONS = {
 }
 ORDERS = {
     "start": "start_ns",
-    "cost": "cost",
+    "cost": "cost_usd",
     "turns": "turns",
     "time": "end_ns - start_ns",
 }
@@ -103,6 +103,11 @@ class Reader:
                 loose += [_span(data) for (data,) in rows]
         return sorted(_with_descendants(own, loose), key=lambda s: (s.start_ns, -s.end_ns))
 
+    def trace(self, trace_id: str) -> list[Span]:
+        """Every stored span of a trace, by start."""
+        sql = "SELECT data FROM spans WHERE trace_id = ? ORDER BY start_ns"
+        return [_span(data) for (data,) in self._query(sql, (bytes.fromhex(trace_id),))]
+
     def latest_spans(
         self, filters: Filters = _ALL, *, limit: int, kinds: Collection[str] = ()
     ) -> list[tuple[str, Span]]:
@@ -132,7 +137,7 @@ class Reader:
         where, values = _where(filters)
         rows = self._query(
             "SELECT session, max(user), min(start_ns), max(end_ns), count(*), sum(turns),"
-            " total(cost), max(cost_incomplete), sum(input_tokens), sum(output_tokens),"
+            " total(cost_usd), max(cost_incomplete), sum(input_tokens), sum(output_tokens),"
             f" sum(failures) FROM runs WHERE {where} AND session != ''"
             " GROUP BY session ORDER BY max(end_ns) DESC LIMIT ?",
             (*values, -1 if limit is None else limit),
@@ -145,11 +150,20 @@ class Reader:
         texts = "message, input, context" if content else "'', '', ''"
         rows = self._query(
             f"SELECT f.id, runs.id, f.trace_id, span_id, {_AGENT}, version, environment, session,"
-            f" {_OUTCOME}, time_ns, type, tool, error_type, reason, turn, f.cost, {texts}"
-            f" FROM failures f JOIN runs ON run = key WHERE {where} ORDER BY time_ns DESC",
+            f" {_OUTCOME}, time_ns, type, tool, error_type, reason, turn, f.cost_usd, {texts}"
+            f" FROM failures f CROSS JOIN runs ON run = key WHERE {where} ORDER BY time_ns DESC",
             values,
         )
         return list(map(Failure._make, rows))
+
+    def failure_types(self, filters: Filters = _ALL) -> dict[str, list[str]]:
+        """The type of each failure, by the id of its run."""
+        where, values = _where(filters)
+        sql = f"SELECT runs.id, type FROM failures CROSS JOIN runs ON run = key WHERE {where}"
+        types: dict[str, list[str]] = {}
+        for run_id, failure_type in self._query(sql, values):
+            types.setdefault(run_id, []).append(failure_type)
+        return types
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -51,7 +51,7 @@ class Run(NamedTuple):
     start_ns: int
     end_ns: int
     outcome: str
-    cost: float
+    cost_usd: float
     cost_incomplete: bool
     turns: int
     tool_calls: int
@@ -77,7 +77,7 @@ class Session(NamedTuple):
     end_ns: int
     runs: int
     turns: int
-    cost: float
+    cost_usd: float
     cost_incomplete: bool
     input_tokens: int
     output_tokens: int
@@ -102,7 +102,7 @@ class Failure(NamedTuple):
     error_type: str
     reason: str
     turn: int
-    cost: float
+    cost_usd: float
     message: str
     input: str
     context: str
@@ -153,12 +153,21 @@ class Span:
     @property
     def kind(self) -> str:
         """model, tool, agent, recovery, pause, hook, event or other."""
+        if self.attributes.get(attr.DUPLICATE):
+            return "other"
         own = self.attributes.get(attr.KIND)
         return str(own) if own in _OWN_KINDS else _KINDS.get(self.text(attr.OPERATION), "other")
 
     @property
     def seconds(self) -> float:
         return (self.end_ns - self.start_ns) / 1e9
+
+    @property
+    def unpriced(self) -> bool:
+        """Whether a model call used tokens whose price is not known."""
+        values = self.attributes
+        used = values.get(attr.INPUT_TOKENS) or values.get(attr.OUTPUT_TOKENS)
+        return bool(values.get(attr.UNPRICED) or (used and attr.COST not in values))
 
     def text(self, key: str) -> str:
         return text_of(self.attributes, key)

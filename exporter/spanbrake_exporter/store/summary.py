@@ -17,7 +17,7 @@ NEEDED = frozenset(
         *(attr.RUN_OUTCOME, attr.RUN_COST, attr.RUN_COST_INCOMPLETE, attr.RUN_TURNS),
         *(attr.RUN_PAUSED_SECONDS, attr.TOOL_NAME, attr.FAILURE_ID, attr.FAILURE_TYPE),
         *(attr.FAILURE_REASON, attr.FAILURE_TOOL, attr.FAILURE_TURN, attr.FAILURE_COST),
-        *(attr.FAILURE_MESSAGE, attr.FAILURE_INPUT, attr.FAILURE_CONTEXT),
+        *(attr.FAILURE_MESSAGE, attr.FAILURE_INPUT, attr.FAILURE_CONTEXT, attr.DUPLICATE),
     }
 )
 _NEVER = 2**63 - 1
@@ -40,7 +40,7 @@ class Summary:
     start_ns: int = _NEVER
     end_ns: int = 0
     outcome: str = "running"
-    cost: float = 0.0
+    cost_usd: float = 0.0
     cost_incomplete: bool = False
     turns: int = 0
     tool_calls: int = 0
@@ -92,7 +92,9 @@ class Summary:
 
     def settle(self) -> None:
         """Work out what depends on all the spans so far."""
-        self.cost = max(self.cost, self.summed_cost)  # the root's total covers spans that were lost
+        self.cost_usd = max(
+            self.cost_usd, self.summed_cost
+        )  # the root's total covers spans that were lost
         if self.last_outcome and not self.root_end_ns:
             recovered = self.last_outcome == "completed" and self.failures
             self.outcome = "recovered" if recovered else self.last_outcome
@@ -127,12 +129,10 @@ class Summary:
         self.input_tokens += span.count(attr.INPUT_TOKENS)
         self.output_tokens += span.count(attr.OUTPUT_TOKENS)
         self.cache_read_tokens += span.count(attr.CACHE_READ_TOKENS)
-        values = span.attributes
-        if values.get(attr.UNPRICED) or (attr.COST not in values and values.get(attr.INPUT_TOKENS)):
-            self.cost_incomplete = True
+        self.cost_incomplete = self.cost_incomplete or span.unpriced
 
     def _add_root(self, span: Span) -> None:
-        self.cost = max(self.cost, span.number(attr.RUN_COST))
+        self.cost_usd = max(self.cost_usd, span.number(attr.RUN_COST))
         if span.attributes.get(attr.RUN_COST_INCOMPLETE):
             self.cost_incomplete = True
         if span.end_ns < self.root_end_ns:
