@@ -92,8 +92,8 @@ class Application:
                         "tool_use_id": use.id,
                         "content": read_page(**use.input),
                     }
-                    for b in reply.content
-                    if b.type == "tool_use"
+                    for use in reply.content
+                    if use.type == "tool_use"
                 ]
                 messages.append({"role": "assistant", "content": reply.content})
                 messages.append({"role": "user", "content": results})
