@@ -94,6 +94,11 @@ def test_looking_elsewhere_does_not_excuse_asking_the_same_question(result):
     assert verdicts[-1].steps == (1, 3, 5, 7, 9)
 
 
+def test_reading_other_files_does_not_excuse_reading_one_again():
+    steps = rounds(9, lambda i: [("read", {"path": "a"}, "text"), ("read", {"path": i}, f"at {i}")])
+    assert actions(steps)[-1] == "stop"
+
+
 def test_thinking_aloud_does_not_excuse_a_failing_call():
     steps = rounds(
         9, lambda i: [("pay", {"id": 1}, "declined", True), ("think", {"thought": f"idea {i}"}, "")]
@@ -204,6 +209,11 @@ def test_one_error_for_varying_arguments_is_a_repeated_failure(args, flagged):
     assert len(verdicts) <= 10
 
 
+def test_a_script_that_is_rewritten_each_time_gets_more_tries():
+    scripts = [("run", f"x = {i}\nassert check(x)", "AssertionError", True) for i in range(20)]
+    assert actions(scripts) == ["allow"] * 3 + ["warn"] * 6 + ["stop"]
+
+
 def test_a_different_approach_after_a_warning_is_let_through():
     failing = [("shell", f"pip install some-package=={i}", "no network", True) for i in range(4)]
     verdicts = play([*failing, ("shell", "ls vendor/wheels", "a.whl"), ("shell", "cat x", "y")])
@@ -250,6 +260,12 @@ HEALTHY = {
     "think between reads": lambda i: [("fetch", {"n": i}, f"text {i}"), ("think", "go on", "Hm.")],
     "status between reads": lambda i: [("fetch", i, f"text {i}"), ("shell", "git status", "clean")],
     "one shell for all": lambda i: [("shell", f"./step {i}", f"out {i}"), ("shell", "pwd", "/app")],
+    "one grep in many files": lambda i: [("shell", f"grep TODO src/m{i}.py", "", True)],
+    "sleep between empty look-ups": lambda i: [("get_dues", {"id": i}, []), ("sleep", 1, "")],
+    "think between enveloped reads": lambda i: [
+        ("get_row", {"id": i}, {"success": True, "row": i}),
+        ("think", "go on", ""),
+    ],
     "some items fail": lambda i: [("fetch", {"n": i}, "404" if i % 3 else f"text {i}", i % 3 > 0)],
     "dice": lambda i: [("roll", {}, i * 5 % 6)],
 }

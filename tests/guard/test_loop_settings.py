@@ -92,6 +92,11 @@ def test_the_name_preset_counts_a_tool_whatever_its_arguments():
     assert detector.check("other", 9).action == "allow"
 
 
+def test_a_preset_can_stop_sooner_than_it_would_have_warned():
+    assert first(LoopDetector.by_name(stop_at=4), "warn") == 3
+    assert first(LoopDetector.by_name(stop_at=4), "stop") == 4
+
+
 def test_a_rule_of_ones_own_warns_before_it_stops():
     def one_refund_each(call, history):
         earlier = [step for step in history.steps if step.call.args["id"] == call.args["id"]]

@@ -25,7 +25,7 @@ def repeated_failure(call: Call, history: History) -> Finding | None:
             return None  # a batch that is sent again after an outage: each call counts for itself
         warn_at = limits.warn_at
         stop_at = limits.stop_for(in_a_row=history.in_a_row(streak), failing=True)
-    elif not last.is_transient:
+    elif not last.is_transient and not call.has_payload:  # a new script may be the fix
         reworded = _rewordings(call, streak, limits.similar_stop_at)
         if len(reworded) >= min(len(streak), limits.similar_stop_at - 1):
             warn_at, stop_at = limits.warn_at, limits.similar_stop_at
@@ -51,7 +51,7 @@ def rephrasing(call: Call, history: History) -> Finding | None:
         if not _is_search(call):
             return None
         stop_at = 2 * limits.similar_stop_at
-    elif wording.READS.isdisjoint(call.verbs):
+    elif not call.may_read:
         stop_at = 2 * limits.similar_stop_at
     else:
         stop_at = limits.similar_stop_at + 1
@@ -72,7 +72,7 @@ def circling(call: Call, history: History) -> Finding | None:
         elif step.is_new and (shows_change(step) or (step.call.tool != call.tool and step.informs)):
             break
     failed = before.answer == "failed"
-    if not failed:
+    if not failed and len(same) >= min(limits.warn_at, limits.streak_stop_at - 1):
         same = _rewordings(call, same, len(same))
     stop_at = limits.stop_at if failed else limits.streak_stop_at
     action = action_at(len(same) + 1, limits.warn_at + 1, stop_at)
@@ -124,7 +124,7 @@ def _is_fruitless(step: Step) -> bool:
             return True
         if step.result_size < _LABEL and not _is_search(call):
             return False
-    if step.answer != "empty" and wording.READS.isdisjoint(call.verbs):
+    if step.answer != "empty" and not call.may_read:
         return False
     return not call.may_write
 

@@ -69,17 +69,25 @@ class LoopDetector:
 
     @classmethod
     def exact(
-        cls, *, warn_at: int = 3, stop_at: int = 6, tools: Mapping[str, Thresholds] | None = None
+        cls,
+        *,
+        warn_at: int | None = None,
+        stop_at: int | None = None,
+        tools: Mapping[str, Thresholds] | None = None,
     ) -> Self:
         """Count identical calls, whatever they return: skip the 3rd, and stop at the 6th."""
-        return cls(warn_at=warn_at, stop_at=stop_at, tools=tools)._counting(by_name=False)
+        return cls._counting(Textbook(by_name=False), Limits(3, 6), warn_at, stop_at, tools)
 
     @classmethod
     def by_name(
-        cls, *, warn_at: int = 5, stop_at: int = 10, tools: Mapping[str, Thresholds] | None = None
+        cls,
+        *,
+        warn_at: int | None = None,
+        stop_at: int | None = None,
+        tools: Mapping[str, Thresholds] | None = None,
     ) -> Self:
         """Count calls to each tool, whatever their arguments: warn at the 5th, stop at the 10th."""
-        return cls(warn_at=warn_at, stop_at=stop_at, tools=tools)._counting(by_name=True)
+        return cls._counting(Textbook(by_name=True), Limits(5, 10), warn_at, stop_at, tools)
 
     def fresh(self) -> Self:
         """An empty detector with the same settings."""
@@ -204,9 +212,19 @@ class LoopDetector:
         was_read = self._turn > turn if self._turn else self._number > number
         return finding.verdict(finding.action if was_read or finding.firm else "warn")
 
-    def _counting(self, *, by_name: bool) -> Self:
-        self._textbook = Textbook(by_name)
-        return self
+    @classmethod
+    def _counting(
+        cls,
+        textbook: Textbook,
+        defaults: Limits,
+        warn_at: int | None,
+        stop_at: int | None,
+        tools: Mapping[str, Thresholds] | None,
+    ) -> Self:
+        limits = Thresholds(warn_at=warn_at, stop_at=stop_at).over(defaults)
+        detector = cls(warn_at=limits.warn_at, stop_at=limits.stop_at, tools=tools)
+        detector._textbook = textbook
+        return detector
 
 
 def _weight(finding: Finding) -> int:

@@ -106,16 +106,15 @@ class History:
         """
         lookups = 0
         for step in self.since(before):
-            if not step.is_new:
+            if not step.is_new or step.answer == "failed":
                 continue
             if shows_change(step):
                 return True
+            if (step.informs or not step.call.is_pause) and self._is_routine(before):
+                return True
             if step.informs:
                 lookups += 1
-                if lookups > _MOST_LOOKUPS_BETWEEN or self._is_routine(before):
-                    return True
-                # One tool that does everything, such as a shell, may have written anything.
-                if step.call.tool == before.call.tool and before.answer not in ("failed", "empty"):
+                if lookups > _MOST_LOOKUPS_BETWEEN or _may_have_changed(step.call, before):
                     return True
         return False
 
@@ -127,21 +126,27 @@ class History:
             step.answer in ("blank", "acknowledged")
             or not call.fields
             or call.may_write
-            or not wording.PAUSES.isdisjoint(call.verbs)
+            or call.is_pause
+            or "status" in call.verbs
         )
+
+
+def _may_have_changed(call: Call, before: Step) -> bool:
+    """A tool that does everything, such as a shell, may have written without showing it."""
+    return (
+        call.tool == before.call.tool
+        and before.answer not in ("failed", "empty")
+        and wording.READS.isdisjoint(call.name_words)
+    )
 
 
 def shows_change(step: Step) -> bool:
     """Whether a new step wrote something, or saw that something had changed."""
     if step.earlier_results:
         return True
-    if step.answer == "failed":
+    if step.is_error or step.answer == "failed":
         return False
-    verbs = step.call.verbs
-    if step.call.may_write:
-        return "think" not in verbs
-    return (
-        step.answer in ("blank", "acknowledged")
-        and wording.PAUSES.isdisjoint(verbs)
-        and wording.READS.isdisjoint(verbs)
-    )
+    call = step.call
+    if call.may_write:
+        return "think" not in call.verbs
+    return step.answer in ("blank", "acknowledged") and not (call.is_pause or call.may_read)

@@ -70,13 +70,22 @@ class Call:
         return self._verbs
 
     @property
+    def is_pause(self) -> bool:
+        """Whether it only waits or thinks."""
+        return not wording.PAUSES.isdisjoint(self.verbs)
+
+    @property
+    def may_read(self) -> bool:
+        return not wording.READS.isdisjoint(self.verbs)
+
+    @property
+    def has_payload(self) -> bool:
+        """Whether it carries something written at length, such as a file or a script."""
+        return self._json is None or any("\n" in value for value in self.fields.values())
+
+    @property
     def may_write(self) -> bool:
-        """Whether it has a verb of change, or carries a payload."""
-        return (
-            self._json is None
-            or not wording.WRITES.isdisjoint(self.verbs)
-            or any("\n" in value for value in self.fields.values())
-        )
+        return self.has_payload or not wording.WRITES.isdisjoint(self.verbs)
 
 
 @lru_cache(maxsize=256)
@@ -167,7 +176,9 @@ class Step:
     @property
     def informs(self) -> bool:
         """Whether the result says something that the tool had not just said."""
-        return not self.echoes and self.answer in ("content", "unfinished")
+        if self.echoes or self.answer in ("failed", "empty", "blank"):
+            return False
+        return self.answer == "content" or not self.call.is_pause
 
     @property
     def is_transient(self) -> bool:
@@ -224,6 +235,8 @@ class Step:
 
     def _classify(self) -> Answer:
         text = self.text[:_OPENING].strip().lower()
+        if self.is_error and not text:
+            return "empty"  # how grep and its kind say that nothing matched
         failed = self.is_error or wording.says_failed(text)
         if wording.says_unfinished(text, failed=failed):
             return "unfinished"

@@ -34,7 +34,7 @@ WRITES = _set(
 SEARCHES = _set("search find lookup grep retrieve")
 READS = SEARCHES | _set("query select list ls get fetch read cat")
 WAITS = _set("sleep wait poll")
-PAUSES = WAITS | _set("think status")
+PAUSES = WAITS | _set("think")
 
 _THINGS = r"(?:result|match|hit|row|record|item|data|document|entr|file|found|available)"
 _NOTHING = lazy(
