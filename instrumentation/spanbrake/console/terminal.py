@@ -23,7 +23,7 @@ def say(*parts: Cell, error: bool = False) -> None:
     _print(Text.assemble(*map(_text, parts)), error=error)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], *, indent: int = 0) -> None:
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, indent: int = 0) -> None:
     """Print aligned columns, one line to a row. A header that starts with > is right-aligned.
 
     A column with no text in any row is left out, and so is a header line with none.
@@ -52,12 +52,14 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def _text(cell: Cell) -> Text:
+def _text(cell: object) -> Text:
     return cell if isinstance(cell, Text) else styled(cell)
 
 
 def _print(text: Text, *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
+    if error:
+        sys.stdout.flush()  # keeps the order in a log that takes both
     console = Console(file=stream, soft_wrap=True)
     output = text.plain + "\n"
     if console.is_terminal:

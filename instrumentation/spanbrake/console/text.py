@@ -31,6 +31,16 @@ class Currency:
     rate: float = 1.0
     vat_percent: float = 0.0
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[A-Z]{3}", self.code):
+            raise ValueError(f"a currency is three capital letters, such as EUR, not {self.code!r}")
+        if self.code == "USD" and self.rate != 1:
+            raise ValueError("a rate needs a currency other than USD")
+        if not self.rate > 0:
+            raise ValueError(f"{self.code} needs a rate above zero: its units to one US dollar")
+        if not 0 <= self.vat_percent <= 100:
+            raise ValueError("VAT is a percentage from 0 to 100")
+
     @property
     def factor(self) -> float:
         return self.rate * (1 + self.vat_percent / 100)
@@ -84,6 +94,10 @@ def percent(share: float | None) -> str:
 
 def plural(count: int, noun: str, many: str = "") -> str:
     return f"{count:,} {noun if count == 1 else many or noun + 's'}"
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def local_time(ns: int, form: str = "%Y-%m-%d %H:%M:%S") -> str:

@@ -1,0 +1,1 @@
+"""Where money and time went. The commands, the report and ``spanbrake.analysis`` share this."""
