@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from spanbrake.console.analysis.run import Explanation
+from spanbrake.console.analysis.run import Explanation, notable_steps
 from spanbrake.console.analysis.timing import TIME_LABELS
 from spanbrake.console.analysis.tree import Node, tone_of
 from spanbrake.console.terminal import Cell, say, styled, table
@@ -13,7 +13,7 @@ from spanbrake_exporter import attributes as attr
 
 _TONES = {"good": "green", "note": "cyan", "warn": "yellow", "bad": "red"}
 _KINDS = {"agent": "bold magenta", "model": "blue", "tool": "cyan", "other": "dim"}
-_ENDS, _MOST_MARKED, _MOST_PARTS, _DEEPEST = 25, 50, 8, 20
+_ENDS, _MOST_PARTS, _DEEPEST = 25, 8, 20
 
 
 def short_id(run_id: str) -> str:
@@ -107,7 +107,7 @@ def _share(part: float, whole: float) -> tuple[Cell, Cell]:
 def _rows(found: Explanation, currency: Currency, whole: bool) -> Iterator[list[Cell]]:
     nodes = found.nodes
     turns = {turn.span_id: turn for turn in found.turns}
-    shown = set(nodes) if whole or len(nodes) <= 3 * _ENDS else _notable(found)
+    shown = set(nodes) if whole or len(nodes) <= 3 * _ENDS else notable_steps(found, _ENDS)
     rails: dict[Node | None, str] = {}
     skipped = 0
     for node in nodes:
@@ -129,7 +129,7 @@ def _rows(found: Explanation, currency: Currency, whole: bool) -> Iterator[list[
             cached = percent(turn.cache_hit_ratio) if found.run.cache_read_tokens else ""
             usage = [f"{turn.input_tokens:,}", cached, f"{turn.output_tokens:,}"]
         if turn and turn.cache_break:
-            broke = styled(f"cache broke ({turn.cache_break.cause})", "yellow")
+            broke = styled(turn.cache_break.mark, "yellow")
             marks = Text(", ").join(filter(None, (marks, broke)))
         if not marks and (returned := span.count(attr.TOOL_RESULT_BYTES)) >= 1000:
             marks = styled(f"returned {size(returned)}", "dim")
@@ -142,18 +142,3 @@ def _rows(found: Explanation, currency: Currency, whole: bool) -> Iterator[list[
             currency.format(node.cost_usd, node.unpriced) if node.cost_usd or node.unpriced else "",
             marks,
         ]
-
-
-def _notable(found: Explanation) -> set[Node]:
-    """Both ends of a run, and the steps between that are marked or named in a finding."""
-    nodes = found.nodes
-    named = {finding.span_id for finding in found.findings}
-    middle = nodes[_ENDS:-_ENDS]
-    chosen = nodes[:_ENDS] + nodes[-_ENDS:] + [node for node in middle if node.span.id in named]
-    shown: set[Node] = set()
-    for node in chosen + [node for node in middle if node.marks][:_MOST_MARKED]:
-        step: Node | None = node
-        while step and step not in shown:
-            shown.add(step)
-            step = step.parent
-    return shown

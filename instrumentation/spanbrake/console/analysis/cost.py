@@ -55,6 +55,10 @@ class CacheBreak:
     lost_tokens: int
     cost_usd: float  # over what reading those tokens from the cache would have cost
 
+    @property
+    def mark(self) -> str:
+        return f"cache broke ({self.cause})"
+
 
 @dataclass(slots=True)
 class Turn:

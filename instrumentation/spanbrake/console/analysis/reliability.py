@@ -75,6 +75,18 @@ METRICS = {
     "warning_rescue_rate": Metric("finished after a loop warning", "share", 1),
     "recovery_rescue_rate": Metric("finished after a recovery", "share", 1),
 }
+# Those shown for each group, with headings short enough for a terminal.
+GROUP_METRICS = {
+    "runs": "RUNS",
+    "completion_rate": "COMPLETED",
+    "loop_rate": "LOOPED",
+    "turns_median": "TURNS",
+    "turns_p95": "P95",
+    "cost_median_usd": "COST",
+    "cost_p95_usd": "P95",
+    "cost_per_failure_usd": "PER FAILURE",
+    "cost_usd": "TOTAL",
+}
 
 
 class _Row(NamedTuple):
@@ -117,7 +129,7 @@ class History:
         """Stats for each value of one of LABELS or PERIODS. Periods are local and in order."""
         groups: defaultdict[str, list[_Row]] = defaultdict(list)
         if key in PERIODS:
-            name_of = cache(lambda quarter: period_name(quarter * _QUARTER_HOUR_NS, key))
+            name_of = cache(lambda quarter: period_name(datetime.fromtimestamp(quarter * 900), key))
             for row in self._rows:
                 groups[name_of(row.start_ns // _QUARTER_HOUR_NS)].append(row)
             names = sorted(groups)
@@ -166,9 +178,8 @@ class History:
         )
 
 
-def period_name(ns: int, period: str) -> str:
+def period_name(moment: datetime, period: str) -> str:
     """The local hour, day or week (by its Monday) that holds a moment."""
-    moment = datetime.fromtimestamp(ns // 10**9)
     if period == "week":
         moment -= timedelta(days=moment.weekday())
     return moment.strftime("%Y-%m-%d %H:00" if period == "hour" else "%Y-%m-%d")

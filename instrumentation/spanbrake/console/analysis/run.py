@@ -69,6 +69,21 @@ def turn_name(turn: Turn, run: Run) -> str:
     return f"turn {turn.number}" if own else f"turn {turn.number} of {turn.agent}"
 
 
+def notable_steps(found: Explanation, each: int) -> set[tree.Node]:
+    """Of a run too long to show: so many steps at each end, as many marked ones between, and
+    those that findings name, all with the steps above them."""
+    named = {finding.span_id for finding in found.findings}
+    middle = found.nodes[each:-each]
+    chosen = found.nodes[:each] + found.nodes[-each:] + [n for n in middle if n.span.id in named]
+    kept: set[tree.Node] = set()
+    for node in chosen + [node for node in middle if node.marks][-each:]:
+        step: tree.Node | None = node
+        while step and step not in kept:
+            kept.add(step)
+            step = step.parent
+    return kept
+
+
 def _stops(found: Explanation, currency: Currency) -> Iterator[Finding]:
     worst: dict[str, tree.Node] = {}
     for node in found.nodes:

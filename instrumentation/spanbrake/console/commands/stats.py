@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 
 from spanbrake.console import options
 from spanbrake.console.analysis.export import to_json
-from spanbrake.console.analysis.reliability import LABELS, METRICS, PERIODS, History, Stats, change
+from spanbrake.console.analysis.reliability import (
+    GROUP_METRICS,
+    LABELS,
+    METRICS,
+    PERIODS,
+    History,
+    Stats,
+    change,
+)
 from spanbrake.console.main import CommandError
 from spanbrake.console.terminal import Cell, print_json, say, styled, table
 from spanbrake.console.text import Currency, percent
@@ -18,17 +26,6 @@ from spanbrake_exporter.store import Filters, Reader
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _CONDITION = re.compile(r"(\w+?)(_change)?\s*([<>]=?)\s*([-+]?\d*\.?\d+)\s*(%?)")
-_GROUP_COLUMNS = {
-    "runs": "RUNS",
-    "completion_rate": "COMPLETED",
-    "loop_rate": "LOOPED",
-    "turns_median": "TURNS",
-    "turns_p95": "P95",
-    "cost_median_usd": "COST",
-    "cost_p95_usd": "P95",
-    "cost_per_failure_usd": "PER FAILURE",
-    "cost_usd": "TOTAL",
-}
 _EPILOG = f"""\
 metrics:
   {", ".join(list(METRICS)[:6])},
@@ -189,10 +186,10 @@ def _change_cell(name: str, stats: Stats, baseline: Stats) -> Cell:
 def _print_groups(key: str, groups: dict[str, Stats], currency: Currency) -> None:
     say()
     table(
-        [key.upper(), *(f">{header}" for header in _GROUP_COLUMNS.values())],
+        [key.upper(), *(f">{header}" for header in GROUP_METRICS.values())],
         (
             [name_cell(name) or "(none)"]
-            + [METRICS[m].format(getattr(stats, m), currency) for m in _GROUP_COLUMNS]
+            + [METRICS[m].format(getattr(stats, m), currency) for m in GROUP_METRICS]
             for name, stats in groups.items()
         ),
     )
