@@ -81,7 +81,7 @@ class Walk:
             name = key if type(key) is str else str(self.plain(key))
             strings.append(name)
             secrecy = secrecy_of(name[-_LONGEST_CHECKED_KEY:])
-            if secrecy is not Secrecy.NONE and self._hide and _is_secret(secrecy, item):
+            if secrecy is not Secrecy.NONE and self._hide and is_secret(secrecy, item):
                 result[name] = REDACTED
             elif type(item) is str:
                 strings.append(item)
@@ -158,7 +158,9 @@ def _scalar(value: object) -> object:
     return "".join((value if isinstance(value, str) else str(value), ""))
 
 
-def _is_secret(secrecy: Secrecy, value: object) -> bool:
+def is_secret(secrecy: Secrecy, value: object) -> bool:
+    if secrecy is Secrecy.NONE:
+        return False
     if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
         return False
     if secrecy is Secrecy.IF_OPAQUE:

@@ -118,7 +118,7 @@ def describe_base64(media_type: str, text: str, start: int, end: int) -> str:
     return describe_media(media_type, length * 3 // 4 - padding)
 
 
-def find(text: str) -> list[Finding]:
+def find(text: str, *, personal: bool = True) -> list[Finding]:
     """Every stretch of ``text`` that must be replaced. Stretches may overlap."""
     raw = text.encode("ascii", "replace")  # one byte for each character, so offsets carry over
     folded = raw.translate(_FOLDED)
@@ -133,9 +133,9 @@ def find(text: str) -> list[Finding]:
             found += _assignments(text, folded, words, keyword)
     if b"bearer " in folded:
         found += _matches(text, r"(?i:bearer) ((?=[\w.~+/-]{0,40}[\d_-])[\w.~+/-]{8,}=*)")
-    if "@" in text:
+    if personal and "@" in text:
         found += _addresses(text, folded)
-    if b"00" in folded:
+    if personal and b"00" in folded:
         found += _numbers(text, folded)
     if b"private key" in folded:
         found += _matches(
@@ -146,12 +146,14 @@ def find(text: str) -> list[Finding]:
     return found
 
 
-def redact(text: str, limit: int) -> tuple[str, int]:
+def redact(text: str, limit: int, *, personal: bool = True) -> tuple[str, int]:
     """The redacted start of ``text``, and how many characters past ``limit`` were left unread."""
     window = text[: limit + _MARGIN]
     parts: list[str] = []
     position = 0
-    for start, end, replacement in sorted(find(window), key=lambda found: (found[0], -found[1])):
+    for start, end, replacement in sorted(
+        find(window, personal=personal), key=lambda found: (found[0], -found[1])
+    ):
         if start >= limit:
             break
         if start < position:
@@ -161,7 +163,7 @@ def redact(text: str, limit: int) -> tuple[str, int]:
         if end == len(window) < len(text) and replacement.endswith(" bytes]"):
             # Media runs on past the window. Its size is wanted, and so is the text after it.
             _, end, replacement = _media_at(text, start)
-            rest, unread = redact(text[end : end + limit + _MARGIN], limit // 2)
+            rest, unread = redact(text[end : end + limit + _MARGIN], limit // 2, personal=personal)
             unread += max(0, len(text) - end - limit - _MARGIN)
             return "".join([*parts, replacement, rest]), unread
         parts.append(replacement)

@@ -127,6 +127,24 @@ def to_text(value: object) -> str:
         return _dump(_replace(plain, {string: valid_text(string) for string in walk.strings}))
 
 
+def parse_structure(text: str) -> object:
+    """The list or object that ``text`` holds as JSON, else None."""
+    if not text.startswith(("[", "{")):
+        return None
+    try:
+        return orjson.loads(valid_text(text))
+    except orjson.JSONDecodeError:
+        return None
+
+
+def shorten(text: str, limit: int) -> str:
+    """``text`` in at most ``limit`` characters, and still JSON if it was."""
+    if len(text) <= limit:
+        return text
+    structure = parse_structure(text)
+    return _shorten(text, 0, limit) if structure is None else Scrubber().json(structure, limit)
+
+
 def valid_text(text: str) -> str:
     """``text`` itself, or a copy with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
     if not text.isascii():

@@ -18,6 +18,7 @@ from spanbrake_exporter.faults import warn_once
 Capture = Literal["off", "failures", "all"]
 
 DESTINATION_NAMES = ("langfuse", "otlp", "local")
+SPOOL_FILE = "spool.db"
 OTEL_CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
@@ -26,7 +27,7 @@ def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
-def _one_of(*choices: str) -> Callable[[Any], str]:
+def one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         word = value.strip().lower() if isinstance(value, str) else None
         if word not in choices:
@@ -37,16 +38,16 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
 
 
 def _otel_capture(value: str) -> str:
-    word = _one_of("no_content", "span_only", "event_only", "span_and_event")(value)
+    word = one_of("no_content", "span_only", "event_only", "span_and_event")(value)
     return "all" if word.startswith("span") else "off"
 
 
 def _switch(value: Any) -> bool:
     words = ("1", "true", "yes", "on", "0", "false", "no", "off")
-    return _one_of(*words)(str(value)) in words[:4]
+    return one_of(*words)(str(value)) in words[:4]
 
 
-def _positive(value: Any) -> float:
+def positive(value: Any) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError):
@@ -86,6 +87,17 @@ def _destinations(value: Any) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(chosen))
 
 
+def _usable_destinations(value: str) -> tuple[Any, ...]:
+    from spanbrake_exporter.destinations import configure
+
+    names = _destinations(value)
+    try:
+        configure(names)
+    except ValueError as error:
+        raise ValueError(f"cannot be followed, as {error}") from None
+    return names
+
+
 def _names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         value = value.replace(",", " ").split()
@@ -105,21 +117,22 @@ class _Option(NamedTuple):
     parse: Callable[[Any], Any]
     default: Any = None
     standard: tuple[str, Callable[[str], Any]] | None = None
+    parse_variable: Callable[[str], Any] | None = None
     operators_only: bool = False  # a switch that code cannot override
 
 
 _OPTIONS = {
     "home": _Option(_path),
-    "capture": _Option(_one_of("off", "failures", "all"), "off", (OTEL_CAPTURE, _otel_capture)),
+    "capture": _Option(one_of("off", "failures", "all"), "off", (OTEL_CAPTURE, _otel_capture)),
     "environment": _Option(_environment, None, ("LANGFUSE_TRACING_ENVIRONMENT", _environment)),
-    "destinations": _Option(_destinations),
+    "destinations": _Option(_destinations, parse_variable=_usable_destinations),
     "content_destinations": _Option(_names),
-    "flush_interval": _Option(_positive, 0.5),
-    "exit_timeout": _Option(_positive, 5.0),
-    "spool_max_mb": _Option(_positive, 512.0),
+    "flush_interval": _Option(positive, 0.5),
+    "exit_timeout": _Option(positive, 5.0),
+    "spool_max_mb": _Option(positive, 512.0),
     "full_history": _Option(_switch, False),
     "approvals_url": _Option(str),
-    "mode": _Option(_one_of("enforce", "observe"), "enforce", operators_only=True),
+    "mode": _Option(one_of("enforce", "observe"), "enforce", operators_only=True),
     "disabled": _Option(_switch, False, operators_only=True),
 }
 
@@ -165,7 +178,7 @@ class Settings:
 
 
 def _from_variables(name: str, option: _Option, problems: list[str]) -> tuple[Any, str]:
-    own = (f"SPANBRAKE_{name.upper()}", option.parse)
+    own = (f"SPANBRAKE_{name.upper()}", option.parse_variable or option.parse)
     for source, parse in filter(None, (own, option.standard)):
         text = variable(source)
         if text is None:

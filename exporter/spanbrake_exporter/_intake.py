@@ -1,0 +1,133 @@
+"""What the application's threads hand to the worker. Nothing here blocks or loads a library."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from opentelemetry import context
+
+from spanbrake_exporter._lineage import Lineage
+from spanbrake_exporter._process import no_fork
+from spanbrake_exporter.content import Scrubber
+from spanbrake_exporter.destinations import Destination, Langfuse
+from spanbrake_exporter.faults import report_fault
+from spanbrake_exporter.settings import Settings
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
+
+    from spanbrake_exporter._worker import Worker
+
+_T = TypeVar("_T")
+MOST_QUEUED = 131_072
+CHUNK = 512  # spans encoded at a time; a queue this long wakes the worker early
+_MOST_OPEN_RUNS = 4096
+_MOST_ATTACHED = 16_384
+
+
+class Intake:
+    """One process's queue and threads. A forked child gets its own and never touches its parent's."""
+
+    def __init__(
+        self, destinations: Sequence[Destination], settings: Settings, scrubber: Scrubber
+    ) -> None:
+        self.destinations = destinations
+        self.settings = settings
+        self.scrubber = scrubber
+        self.ended: deque[ReadableSpan] = deque()
+        self.overflow = 0
+        self.open_runs: dict[int, ReadableSpan] = {}
+        self.attached: dict[int, dict[str, Any]] = {}
+        self.sent_by_langfuse: dict[int, set[str]] = {}
+        self.lineage = Lineage() if any(isinstance(d, Langfuse) for d in destinations) else None
+        self.worker: Worker | None = None
+        # SimpleQueue, because a signal handler may put while the thread that it interrupts does.
+        self._jobs: SimpleQueue[Callable[[Worker], object] | None] = SimpleQueue()
+        self._is_loaded = threading.Event()
+
+    def start(self) -> None:
+        # All at once, because no thread can be started while the interpreter shuts down.
+        self._start_thread("worker", self._work)
+        for index, destination in enumerate(self.destinations):
+            self._start_thread(destination.name, self._send, index)
+
+    def add(self, span: "ReadableSpan") -> None:
+        waiting = len(self.ended)
+        if waiting >= MOST_QUEUED:
+            self.overflow += 1
+            self.open_runs.pop(span.context.span_id, None)
+            return
+        self.ended.append(span)
+        if waiting == CHUNK:
+            self._jobs.put(None)
+
+    def open_run(self, span_id: int, span: "ReadableSpan") -> None:
+        _make_room(self.open_runs, _MOST_OPEN_RUNS)
+        self.open_runs[span_id] = span
+
+    def attach(self, span_id: int, attributes: Mapping[str, Any]) -> None:
+        # Spans that have ended are not abandoned, so they do not count against the bound.
+        _make_room(self.attached, _MOST_ATTACHED + len(self.ended))
+        self.attached.setdefault(span_id, {}).update(attributes)
+
+    def ask(self, job: "Callable[[Worker], _T]", deadline: float) -> _T | None:
+        """The result of ``job`` on the worker's thread, or None if the deadline comes first."""
+        results: SimpleQueue[_T | None] = SimpleQueue()
+
+        def run(worker: "Worker") -> None:
+            result = None
+            try:
+                result = job(worker)
+            finally:
+                results.put(result)
+
+        self._jobs.put(run)
+        try:
+            return results.get(timeout=time_left(deadline))
+        except Empty:
+            return None
+
+    def _start_thread(self, name: str, target: Callable[..., None], *args: object) -> None:
+        def run() -> None:
+            # Or an instrumented urllib3, grpc or sqlite3 would make a span of each export.
+            context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+            target(*args)
+
+        threading.Thread(target=run, name=f"spanbrake-{name}", daemon=True).start()
+
+    def _work(self) -> None:
+        try:
+            with no_fork():
+                from spanbrake_exporter._worker import Worker
+
+                self.worker = worker = Worker(self)
+        finally:
+            self._is_loaded.set()
+        while not worker.is_stopped:
+            try:
+                job = self._jobs.get(timeout=time_left(worker.due))
+            except Empty:
+                job = None
+            try:
+                (job or Worker.work)(worker)
+            except Exception:
+                report_fault("export spans")
+
+    def _send(self, index: int) -> None:
+        self._is_loaded.wait()
+        if self.worker is not None:
+            self.worker.lanes[index].run()
+
+
+def time_left(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+
+
+def _make_room(entries: dict[int, Any], most: int) -> None:
+    """Forget the oldest quarter at once, which keeps the cost for each entry constant."""
+    if len(entries) >= most:
+        for key in list(entries)[: most // 4]:
+            entries.pop(key, None)

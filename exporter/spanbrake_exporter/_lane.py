@@ -1,0 +1,248 @@
+"""Delivery to one destination, on a thread of its own so that it can delay no other."""
+
+import random
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from spanbrake_exporter._backlog import Backlog
+from spanbrake_exporter._batches import Batch, halve, join, split, trim
+from spanbrake_exporter._process import no_fork
+from spanbrake_exporter._transports import Result, Transport, Verdict
+from spanbrake_exporter.destinations import Destination
+from spanbrake_exporter.faults import logger, warn_once
+from spanbrake_exporter.spool import Lease, Route
+
+_FIRST_BACKOFF = 0.25
+_LONGEST_BACKOFF = {Verdict.UNAVAILABLE: 15.0, Verdict.SERVER_ERROR: 5.0}
+_MISCONFIGURED_BACKOFF = 60.0
+_LOOK_FOR_LEFTOVERS = 5.0  # seconds between looks for what other processes left in the spool
+_MOST_FRESH_BYTES = 8_000_000
+_SMALLEST_REQUEST = 16_384
+_SERVER_ERRORS_FOR_A_SPAN = 3
+# After this many refusals in a row, the destination is taken to refuse everything.
+_MOST_REFUSALS = 256
+
+_jitter = random.SystemRandom()  # leaves the application's seeded generator alone
+
+
+@dataclass
+class Waiter:
+    """Someone who waits until everything made before now is out of the lane."""
+
+    deadline: float
+    patience: float  # the failed attempts to sit through
+    made_by: float = field(default_factory=time.time)
+    is_clear: bool = False
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Lane:
+    """A batch is fresh (in memory), flying (being sent) or in the backlog.
+
+    Fresh and flying batches reach the backlog only if ``persist`` finds them still here, so a
+    destination that answers promptly costs no disk write.
+    """
+
+    def __init__(self, destination: Destination, backlog: Backlog, home: Path) -> None:
+        self.destination = destination
+        self.route = Route.to(destination)
+        self.sent = 0
+        self.trouble = ""  # why the last attempt failed
+        self._backlog = backlog
+        self._home = home
+        self._transport: Transport | None = None
+        self._limit = destination.max_request_bytes
+        self._lock = threading.Lock()  # over the next three; never held while sending
+        self._fresh: list[Batch] = []
+        self._flying: Batch | None = None
+        self._lease: Lease | None = None
+        self._waiters: list[Waiter] = []
+        self._wake = threading.Event()
+        self._is_stopped = False
+        self._failures = 0
+        self._refusals = 0
+        self._retry_at = 0.0
+        self._quiet_until = 0.0  # what the server asked for, which not even a flush overrides
+        self._look_at = 0.0
+
+    def offer(self, batches: Sequence[Batch], closed_runs: Iterable[bytes] = ()) -> None:
+        with self._lock:
+            self._fresh += batches
+            size = sum(len(batch.body) for batch in self._fresh)
+            # A journalled run's span and the end of its journal entry must be one write, or a
+            # crash between them would report a finished run as interrupted.
+            if closed_runs or self._failures or size > _MOST_FRESH_BYTES:
+                self._persist_fresh(closed_runs)
+        self._wake.set()
+
+    def persist(self) -> None:
+        with self._lock:
+            if self._flying is not None and self._lease is None:
+                self._lease = self._backlog.put(self.route, [self._flying], leased=True)
+            if self._fresh:
+                self._persist_fresh()
+
+    def _persist_fresh(self, closed_runs: Iterable[bytes] = ()) -> None:
+        self._backlog.put(self.route, self._fresh, closed_runs=closed_runs)
+        self._fresh = []
+        self.look()
+
+    def look(self) -> None:
+        """There is something new in the backlog."""
+        self._look_at = 0.0
+        self._wake.set()
+
+    def wait(self, deadline: float, patience: float) -> Waiter:
+        waiter = Waiter(deadline, patience)
+        self._waiters.append(waiter)
+        self._retry_at = 0.0
+        self._failures = min(self._failures, 1)
+        self.look()
+        return waiter
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._wake.set()
+
+    def run(self) -> None:
+        while not self._is_stopped:
+            self._wake.clear()
+            try:
+                pause = self._step()
+            except Exception:
+                logger.warning("spanbrake could not send to %s.", self.destination, exc_info=True)
+                pause = _MISCONFIGURED_BACKOFF
+            if pause > 0:
+                self._wake.wait(min(pause, 0.05) if self._waiters else pause)
+        if self._transport is not None:
+            self._transport.close()
+
+    def _step(self) -> float:
+        """Send one request if there is one to send. Returns the seconds until the next is due."""
+        self._answer_waiters()
+        now = time.monotonic()
+        pause = max(self._retry_at, self._quiet_until) - now
+        if pause > 0:
+            return pause
+        is_relayed = not self._take_fresh()
+        if is_relayed and (now >= self._look_at or self._waiters):
+            self._take_from_backlog()
+        batch = self._flying
+        if batch is None:
+            return self._look_at - now
+        rest: list[Batch] | None = None
+        try:
+            if len(batch.body) > self._limit and batch.spans > 1:
+                rest = split(batch, self._limit)
+            else:
+                rest = self._judge(batch, self._send(batch, is_relayed))
+        finally:
+            self._land(batch, rest)
+        return 0
+
+    def _take_fresh(self) -> bool:
+        with self._lock:
+            count = size = 0
+            for batch in self._fresh:
+                size += len(batch.body)
+                if count and size > self._limit:
+                    break
+                count += 1
+            if count:
+                self._flying, self._fresh = join(self._fresh[:count]), self._fresh[count:]
+            return count > 0
+
+    def _take_from_backlog(self) -> None:
+        self._look_at = time.monotonic() + _LOOK_FOR_LEFTOVERS
+        if leased := self._backlog.lease(self.route, self._limit):
+            self._look_at = 0.0
+            with self._lock:
+                self._flying, self._lease = leased
+
+    def _land(self, batch: Batch, rest: list[Batch] | None) -> None:
+        with self._lock:
+            lease, self._flying, self._lease = self._lease, None, None
+            if lease is not None:
+                self._backlog.finish(lease, self.route, rest)
+            elif rest is None or rest:
+                self._backlog.put(self.route, rest or [batch])
+            if rest is None or rest:
+                self._look_at = 0.0
+
+    def _send(self, batch: Batch, is_relayed: bool) -> Result:
+        try:
+            if self._transport is None:
+                with no_fork():
+                    self._transport = self.destination.connect(self._home)
+            return self._transport.send(batch.body, relayed=is_relayed)
+        except Exception as error:
+            logger.debug("Sending to %s raised.", self.destination, exc_info=True)
+            return Result(Verdict.SERVER_ERROR, type(error).__name__)
+
+    def _judge(self, batch: Batch, result: Result) -> list[Batch] | None:
+        """What is left to send after this result. None is the batch as it was."""
+        verdict = result.verdict
+        if verdict is Verdict.ACCEPTED:
+            rejected = min(result.rejected, batch.spans)
+            self.sent += batch.spans - rejected
+            self._failures = self._refusals = 0
+            self.trouble = ""
+            return self._drop("rejected", rejected, result) if rejected else []
+        if verdict is Verdict.TOO_LARGE:
+            return self._shrink(batch, result)
+        suspect = replace(batch, refusals=batch.refusals + 1)
+        if verdict is Verdict.INVALID:
+            self._refusals += 1
+            if batch.spans == 1 or self._refusals > _MOST_REFUSALS:
+                return self._drop("rejected", batch.spans, result)
+            return halve(suspect)
+        # A span is blamed for a server error only when the request before it went through.
+        is_poison = batch.spans == 1 and batch.refusals >= _SERVER_ERRORS_FOR_A_SPAN
+        if verdict is Verdict.SERVER_ERROR and is_poison and self.sent and not self._failures:
+            return self._drop("rejected", 1, result)
+        self._back_off(result)
+        return halve(suspect) if verdict is Verdict.SERVER_ERROR else None
+
+    def _shrink(self, batch: Batch, result: Result) -> list[Batch]:
+        half = len(batch.body) // 2
+        if batch.spans > 1:
+            self._limit = min(self._limit, max(half, _SMALLEST_REQUEST))
+            return halve(replace(batch, refusals=batch.refusals + 1))
+        trimmed = trim(replace(batch, refusals=batch.refusals + 1), half)
+        if len(trimmed.body) < len(batch.body):
+            return [trimmed]
+        return self._drop("too_large", 1, result)
+
+    def _drop(self, reason: str, spans: int, result: Result) -> list[Batch]:
+        self._backlog.drop(self.route.address, reason, spans, result.detail)
+        return []
+
+    def _back_off(self, result: Result) -> None:
+        if result.verdict is Verdict.MISCONFIGURED:
+            pause = _MISCONFIGURED_BACKOFF
+            advice = "Check its address and credentials with `spanbrake doctor`. Spans are kept"
+        else:
+            pause = _FIRST_BACKOFF * 2 ** min(self._failures, 10)
+            pause = min(pause, _LONGEST_BACKOFF[result.verdict]) * _jitter.uniform(0.7, 1.0)
+            advice = "Spans are kept and will be sent again"
+        if not self.trouble:
+            warn_once(f"{self.destination} is not taking spans: {result.detail}. {advice}.")
+        self.trouble = result.detail
+        self._failures += 1
+        now = time.monotonic()
+        self._retry_at, self._quiet_until = now + pause, now + result.retry_after
+        for waiter in self._waiters:
+            waiter.patience -= 1
+
+    def _answer_waiters(self) -> None:
+        resumes = max(self._retry_at, self._quiet_until, time.monotonic())
+        for waiter in list(self._waiters):
+            with self._lock:
+                is_here = any(batch.created <= waiter.made_by for batch in self._fresh)
+                waiter.is_clear = not (is_here or self._backlog.waits(self.route, waiter.made_by))
+            if waiter.is_clear or waiter.patience <= 0 or resumes >= waiter.deadline:
+                self._waiters.remove(waiter)
+                waiter.done.set()

@@ -1,0 +1,137 @@
+"""The ways in which a process forks and ends."""
+
+import atexit
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+_LONGEST_FORK_WAIT = 2.0
+_sections: dict[object, int] = {}  # the process of each open no_fork() section
+_forks: dict[int, float] = {}  # for each thread that is forking, when others may stop waiting
+
+
+@contextmanager
+def no_fork() -> Iterator[None]:
+    """Hold back ``os.fork()`` for a moment.
+
+    A child forked during an import or a SQLite call would inherit locks that nobody releases.
+    """
+    section = object()
+    while True:
+        _sections[section] = os.getpid()
+        if time.monotonic() >= max(_forks.copy().values(), default=0):
+            break
+        del _sections[section]
+        time.sleep(0.001)
+    try:
+        yield
+    finally:
+        _sections.pop(section, None)
+
+
+def _before_fork() -> None:
+    deadline = time.monotonic() + _LONGEST_FORK_WAIT
+    _forks[threading.get_ident()] = deadline + 1
+    while os.getpid() in _sections.copy().values() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _after_fork() -> None:
+    _forks.pop(threading.get_ident(), None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_forks.clear
+    )
+
+
+class Exporter(Protocol):
+    def _save(self) -> None:
+        """The process may be about to end: make the finished spans safe, and carry on."""
+
+    def shutdown(self) -> None: ...
+
+
+_exporters: list[Exporter] = []
+_exit_hook: "_ExitHook | None" = None
+
+
+def watch(exporter: Exporter) -> None:
+    """Shut ``exporter`` down however the process ends, short of being killed outright."""
+    global _exit_hook
+    _exporters.append(exporter)
+    if _exit_hook is None:
+        atexit.register(_shut_down_all)
+        # multiprocessing, Celery and plain forks all leave through os._exit, which skips atexit.
+        _exit_hook = _ExitHook(os._exit)
+        os._exit = _exit_hook
+    previous = signal.getsignal(signal.SIGTERM)
+    # None is a handler set outside Python, which could not be called in turn.
+    if previous not in (None, signal.SIG_IGN) and not isinstance(previous, _TermHook):
+        _set_handler(_TermHook(previous))
+
+
+def unwatch(exporter: Exporter) -> None:
+    global _exit_hook
+    if exporter in _exporters:
+        _exporters.remove(exporter)
+    if _exporters or _exit_hook is None:
+        return
+    atexit.unregister(_shut_down_all)
+    # A hook that someone else has wrapped since must stay. With no exporters, it only passes on.
+    if os._exit is _exit_hook:
+        os._exit = _exit_hook.previous
+    _exit_hook = None
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(handler, _TermHook):
+        _set_handler(handler.previous)
+
+
+def _set_handler(handler: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _shut_down_all() -> None:
+    for exporter in list(_exporters):
+        exporter.shutdown()
+
+
+class _ExitHook:
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, status: int) -> NoReturn:  # type: ignore[misc]
+        try:
+            _shut_down_all()
+        finally:
+            self.previous(status)
+
+
+class _TermHook:
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # A later handler that chains to this one has chosen not to die of the signal, and the
+        # first process of a container cannot.
+        is_fatal = signal.getsignal(number) is self and os.getpid() != 1
+        if self.previous == signal.SIG_DFL and is_fatal:
+            try:
+                _shut_down_all()
+            finally:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
+        try:
+            for exporter in list(_exporters):
+                exporter._save()
+        finally:
+            if callable(self.previous):
+                self.previous(number, frame)
