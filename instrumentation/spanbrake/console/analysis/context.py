@@ -15,6 +15,7 @@ from spanbrake_exporter.store import Span
 
 _TOKENS_PER_BYTE = 0.28  # between prose and JSON
 _FEWEST_TOKENS_PER_BYTE = 0.1
+_TELLING_BYTES = 500  # a smaller message is mostly its wrapping
 
 
 class Cause(NamedTuple):
@@ -91,6 +92,8 @@ class Conversation:
         self.compacted = False  # by the server, in the latest call
         self._opening = 0.0  # tokens before the first reply: what outlives a compaction
         self._reply = 0.0
+        # Results so far, on top of a little of the usual ratio, in bytes and in tokens.
+        self._result_bytes, self._result_tokens = 1000.0, 1000 * _TOKENS_PER_BYTE
 
     def advance(self, span: Span, added: Added) -> None:
         """Take in a call that has usage."""
@@ -120,22 +123,28 @@ class Conversation:
         self._reply = span.number(attr.OUTPUT_TOKENS)
 
     def _restart(self, size: float, new: Shares) -> None:
-        tools = {c: n for c, n in _estimate(new, size).items() if c != PROMPT}
-        self._opening = size - sum(tools.values())
-        self.prompt = Prompt({PROMPT: self._opening}, tools)
+        history = self._estimate(new, size)
+        # After an edit, messages that are not results include what is left of the replies.
+        replies = self.prompt.whole().get(REPLIES, 0) + self._reply
+        history[REPLIES] = min(history.pop(PROMPT, 0), replies)
+        self._opening = size - sum(history.values())
+        self.prompt = Prompt({PROMPT: self._opening}, history)
 
     def _grow(self, growth: float, new: Shares, *, server_tools: bool = False) -> None:
         # Not all of a reply need come back, so the new messages get at least their least size.
         least = sum(new.values()) * _FEWEST_TOKENS_PER_BYTE
         reply = self._reply * min(1, growth / (self._reply + least)) if self._reply else 0
         rest = growth - reply
-        part = _estimate(new, rest) if server_tools else scaled(new, rest)
+        part = self._estimate(new, rest) if server_tools else scaled(new, rest)
         left = {SERVER_TOOLS if server_tools else PROMPT: rest - sum(part.values())}
         self.prompt.extend({REPLIES: reply}, part, left)
+        if sum(new.values()) >= _TELLING_BYTES:
+            self._result_bytes += sum(new.values())
+            self._result_tokens += sum(part.values())
 
     def _reshape(self, size: float, new: Shares) -> None:
         """The history stands, but what comes before it has another size."""
-        part = _estimate(new, size)
+        part = self._estimate(new, size)
         kept = self.prompt.whole()
         kept.pop(PROMPT, None)
         kept[REPLIES] = kept.get(REPLIES, 0) + self._reply
@@ -145,18 +154,18 @@ class Conversation:
         self.prompt = Prompt({PROMPT: self._opening}, kept, part)
 
     def _compact(self, size: float, new: Shares) -> None:
-        part = _estimate(new, size)
+        part = self._estimate(new, size)
         room = size - sum(part.values())
         self._opening = min(self._opening, room)
         self.prompt = Prompt({PROMPT: self._opening, COMPACTED: room - self._opening}, part)
         self.compacted = True
+
+    def _estimate(self, sizes: Shares, most: float) -> Shares:
+        ratio = self._result_tokens / self._result_bytes
+        return scaled(sizes, min(most, sum(sizes.values()) * ratio))
 
 
 def scaled(shares: Shares, total: float) -> Shares:
     """The same proportions, summing to ``total``; nothing if there are none."""
     whole = sum(shares.values())
     return {cause: share * total / whole for cause, share in shares.items()} if whole else {}
-
-
-def _estimate(sizes: Shares, most: float) -> Shares:
-    return scaled(sizes, min(most, sum(sizes.values()) * _TOKENS_PER_BYTE))

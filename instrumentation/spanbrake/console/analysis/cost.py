@@ -18,11 +18,11 @@ from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.store import Span
 from spanbrake_exporter.store.records import amount
 
-# Anthropic's prices as multiples of fresh input. They split a cost that came without its parts,
-# and stand in for a rate that no call of the run paid.
+# Anthropic's usual prices as multiples of fresh input. They split a cost that came without its
+# parts, and stand in for a rate that no call of the run paid.
 READ_FACTOR, WRITE_FACTOR, _OUTPUT_FACTOR = 0.1, 1.25, 5.0
 _CAUSE_LABELS = {
-    "prompt": "system prompt, tool definitions and user messages",
+    "prompt": "instructions and user messages",
     "replies": "earlier replies, read again",
     "compacted": "compacted history",
     "server_tools": "server tools",

@@ -22,7 +22,8 @@ class FailureGroup:
     count: int = 0
     runs: int = 0
     finished_runs: int = 0  # that finished in spite of it
-    lost_usd: float = 0.0  # spent by the runs that it ended
+    ended_runs: int = 0  # that did not finish, and had it as their last failure
+    lost_usd: float = 0.0  # spent by those
     spent_usd: float = 0.0  # spent by all its runs up to the failure
 
 
@@ -44,6 +45,7 @@ def group_failures(failures: list[Failure]) -> list[FailureGroup]:
             group.finished_runs += failure.run_outcome in FINISHED
         if failure.run_id not in ended and failure.run_outcome not in FINISHED + UNDECIDED:
             ended.add(failure.run_id)
+            group.ended_runs += 1
             group.lost_usd += failure.cost_usd
     return sorted(groups.values(), key=lambda g: (-g.lost_usd, -g.spent_usd, -g.count))
 

@@ -47,13 +47,13 @@ class Metric(NamedTuple):
     unit: str  # count, share, money or seconds
     better: int  # 1 if more is better, -1 if less is
 
-    def format(self, value: float | None, currency: Currency) -> str:
+    def format(self, value: float | None, currency: Currency, incomplete: bool = False) -> str:
         if value is None:
             return "-"
         forms: dict[str, Callable[[float], str]] = {
             "count": lambda count: f"{count:,.1f}".removesuffix(".0"),
             "share": percent,
-            "money": currency.format,
+            "money": lambda cost: currency.format(cost, incomplete),
             "seconds": duration,
         }
         return forms[self.unit](value)
@@ -176,6 +176,11 @@ class History:
             outcomes=_tally([row.outcome for row in rows]),
             failures_by_type=_tally([t for r in rows if r.failures for t in types.get(r.id, ())]),
         )
+
+
+def shown(name: str, stats: Stats, currency: Currency) -> str:
+    """One of METRICS in words."""
+    return METRICS[name].format(getattr(stats, name), currency, stats.cost_incomplete)
 
 
 def period_name(moment: datetime, period: str) -> str:

@@ -20,6 +20,7 @@ _CHANGES = {
 }
 _NOTABLE = 0.1  # the share of a run's cost or time that is worth a finding
 _SHORTEST_CACHED_PROMPT = 4096  # tokens; the most that any Claude model asks for
+_LARGE_BYTES = 4000
 _MOST_OF_A_KIND = 3
 
 
@@ -92,7 +93,10 @@ def _stops(found: Explanation, currency: Currency) -> Iterator[Finding]:
     for name, node in sorted(worst.items(), key=lambda item: -item[1].span.start_ns):
         cost = node.span.number(attr.LOOP_COST)
         spent = f" The repeats cost {currency.format(cost)}." if cost else ""
-        yield Finding("loop", name, f"{name}: {node.marks[0].text}.{spent}", cost, node.span.id)
+        why = node.span.text(attr.FAILURE_REASON).rstrip(".")
+        if not why or node.span.text(attr.FAILURE_TYPE) != "loop":
+            why = f"{name}: {node.marks[0].text}"
+        yield Finding("loop", name, f"{why}.{spent}", cost, node.span.id)
     root = next((n.span for n in reversed(found.nodes) if n.span.attributes.get(attr.ROOT)), None)
     if root and (kind := root.text(attr.FAILURE_TYPE)) and not (kind == "loop" and worst):
         tool, reason = root.text(attr.FAILURE_TOOL), root.text(attr.FAILURE_REASON).rstrip(".")
@@ -109,8 +113,8 @@ def _large_results(found: Explanation, currency: Currency) -> Iterator[Finding]:
         turn = max(found.turns, key=lambda turn: turn.results.get(part.name, 0))
         share = f"{money(part.cost_usd)} ({percent(part.cost_usd / total)} of the run)"
         returned = turn.results.get(part.name, 0)
-        main = turn.causes[0] if turn.causes else None
-        if main and (main.kind, main.name) == ("tool", part.name) and returned >= 4000:
+        is_main = [(cause.kind, cause.name) for cause in turn.causes[:1]] == [("tool", part.name)]
+        if is_main and returned >= _LARGE_BYTES and turn.cost_usd >= total * _NOTABLE:
             name = turn_name(turn, found.run)
             text = (
                 f"T{name[1:]} cost {money(turn.cost_usd)} of {money(total)}, because {part.name}"
@@ -119,7 +123,7 @@ def _large_results(found: Explanation, currency: Currency) -> Iterator[Finding]:
             )
         else:
             sizes = sum(turn.results.get(part.name, 0) for turn in found.turns)
-            if 0 < sizes < 4000:
+            if 0 < sizes < _LARGE_BYTES:
                 continue
             what = f"{size(sizes)} of results" if sizes else "results"
             text = f"Carrying the {what} of {part.name} from turn to turn cost {share}."

@@ -110,7 +110,7 @@ def _tools(calls: list[Node], own: dict[Node, float]) -> list[ToolTime]:
         for node in calls
         if attr.LOOP_ACTION in node.span.attributes
     }
-    answers: dict[str, str] = {}
+    alike: defaultdict[str, list[Node]] = defaultdict(list)
     for node in calls:
         span = node.span
         tool = tools.setdefault(node.label, ToolTime(node.label))
@@ -122,13 +122,14 @@ def _tools(calls: list[Node], own: dict[Node, float]) -> list[ToolTime]:
             tool.measured_seconds += own[node]
             tool.cpu_seconds += min(span.number(attr.TOOL_CPU_SECONDS), own[node])
         call, result = span.text(attr.TOOL_FINGERPRINT), span.text(attr.TOOL_RESULT_FINGERPRINT)
-        if call and result and call not in looping and attr.OUTCOME not in span.attributes:
-            if answers.get(call) == result:
-                tool.repeats += 1
-                tool.repeat_seconds += own[node]
-            elif call in answers:  # its answer changes, so a cache would have served a stale one
-                looping.add(call)
-            answers[call] = result
+        if call and result and attr.OUTCOME not in span.attributes:
+            alike[call].append(node)
+    for first, *repeats in alike.values():
+        # A call whose answer ever changes would have been served a stale one.
+        answers = {node.span.text(attr.TOOL_RESULT_FINGERPRINT) for node in (first, *repeats)}
+        if len(answers) == 1 and first.span.text(attr.TOOL_FINGERPRINT) not in looping:
+            tools[first.label].repeats += len(repeats)
+            tools[first.label].repeat_seconds += sum(own[node] for node in repeats)
     for tool in tools.values():
         if tool.measured_seconds > tool.seconds / 2:
             tool.bound = "cpu" if tool.cpu_seconds >= tool.measured_seconds / 2 else "waiting"

@@ -64,7 +64,7 @@ def _print(groups: list[FailureGroup], limit: int, currency: Currency) -> None:
             f"{group.count:,}",
             f"{group.runs:,}",
             f"{group.finished_runs:,}",
-            styled(name_cell(group.type), "red" if group.lost_usd else "yellow"),
+            styled(name_cell(group.type), "red" if group.ended_runs else "yellow"),
             name_cell(group.tool),
             name_cell(group.error_type),
             short_id(group.latest.run_id),

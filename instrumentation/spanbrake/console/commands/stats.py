@@ -17,6 +17,7 @@ from spanbrake.console.analysis.reliability import (
     History,
     Stats,
     change,
+    shown,
 )
 from spanbrake.console.main import CommandError
 from spanbrake.console.terminal import Cell, print_json, say, styled, table
@@ -83,8 +84,8 @@ class _Condition:
             round(value, 9), round(self.limit, 9)
         ):
             return None
-        shown = f"{value:+.1%}" if self.of_change else metric.format(value, Currency())
-        return f"{self.text}: it is {shown}"
+        words = f"{value:+.1%}" if self.of_change else metric.format(value, Currency())
+        return f"{self.text}: it is {words}"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -153,7 +154,7 @@ def _print_totals(
     rows: list[list[Cell]] = [
         [
             metric.label,
-            *(metric.format(getattr(side, name), currency) for side in sides),
+            *(shown(name, side, currency) for side in sides),
             _change_cell(name, stats, baseline) if baseline else "",
         ]
         for name, metric in METRICS.items()
@@ -189,7 +190,7 @@ def _print_groups(key: str, groups: dict[str, Stats], currency: Currency) -> Non
         [key.upper(), *(f">{header}" for header in GROUP_METRICS.values())],
         (
             [name_cell(name) or "(none)"]
-            + [METRICS[m].format(getattr(stats, m), currency) for m in GROUP_METRICS]
+            + [shown(metric, stats, currency) for metric in GROUP_METRICS]
             for name, stats in groups.items()
         ),
     )

@@ -162,6 +162,7 @@ class _Steps:
             "id": span.id,
             "kind": node.kind,
             "label": name(node.label),
+            "turn": f"turn {turn.number}" if turn else "",
             "depth": node.depth,
             "from": round(min(1, max(0, (span.start_ns - run.start_ns) / length)), 5),
             "to": round(min(1, max(0, (span.end_ns - run.start_ns) / length)), 5),
@@ -194,7 +195,6 @@ class _Steps:
         if attr.TOOL_RESULT_BYTES in span.attributes:
             facts["Result size"] = size(span.number(attr.TOOL_RESULT_BYTES))
         if turn:
-            facts["Turn"] = str(turn.number)
             facts["Tokens in"] = f"{turn.input_tokens:,}"
             facts["From cache"] = percent(turn.cache_hit_ratio)
             facts["Tokens out"] = f"{turn.output_tokens:,}"

@@ -1,6 +1,6 @@
 """What the overview and the list of failures show."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,6 +13,7 @@ from spanbrake.console.analysis.reliability import (
     History,
     Stats,
     period_name,
+    shown,
 )
 from spanbrake.console.analysis.run import Explanation, Finding
 from spanbrake.console.analysis.tree import tone_of
@@ -43,12 +44,12 @@ class Digest:
 def overview(
     history: History, total: Stats, groups: list[FailureGroup], digest: Digest, currency: Currency
 ) -> dict[str, Any]:
-    def shown(metric: str, stats: Stats = total) -> str:
-        return METRICS[metric].format(getattr(stats, metric), currency)
+    def figure(metric: str, stats: Stats = total) -> str:
+        return shown(metric, stats, currency)
 
     def rows(stats_by: dict[str, Stats]) -> list[list[str]]:
         return [
-            [name(key) or "(none)", *(shown(metric, stats) for metric in GROUP_METRICS)]
+            [name(key) or "(none)", *(figure(metric, stats) for metric in GROUP_METRICS)]
             for key, stats in list(stats_by.items())[-_MOST_ROWS:]
         ]
 
@@ -56,19 +57,19 @@ def overview(
     tables = {key: history.by(key) for key in ("agent", "version", "environment")}
     return {
         "tiles": [
-            ["Runs", shown("runs"), plural(sum(total.failures_by_type.values()), "failure")],
-            ["Completed", shown("completion_rate"), f"{shown('loop_rate')} looped"],
+            ["Runs", figure("runs"), plural(sum(total.failures_by_type.values()), "failure")],
+            ["Completed", figure("completion_rate"), f"{figure('loop_rate')} looped"],
             [
                 "Total cost",
-                currency.format(total.cost_usd, total.cost_incomplete),
-                f"{shown('cache_hit_ratio')} of input from cache",
+                figure("cost_usd"),
+                f"{figure('cache_hit_ratio')} of input from cache",
             ],
-            ["Median cost", shown("cost_median_usd"), f"p95 {shown('cost_p95_usd')}"],
-            ["Median time", shown("seconds_median"), f"p95 {shown('seconds_p95')}"],
-            ["Median turns", shown("turns_median"), f"p95 {shown('turns_p95')}"],
+            ["Median cost", figure("cost_median_usd"), f"p95 {figure('cost_p95_usd')}"],
+            ["Median time", figure("seconds_median"), f"p95 {figure('seconds_p95')}"],
+            ["Median turns", figure("turns_median"), f"p95 {figure('turns_p95')}"],
         ],
         "rescues": [
-            [METRICS[metric].label, f"{shown(metric)} of {plural(count, 'run')}"]
+            [METRICS[metric].label, f"{figure(metric)} of {plural(count, 'run')}"]
             for metric, count in (
                 ("warning_rescue_rate", total.warned_runs),
                 ("recovery_rescue_rate", total.recovery_runs),
@@ -121,13 +122,11 @@ def _top_findings(
 ) -> list[dict[str, Any]]:
     candidates = []
     for group in groups[:3]:
-        if group.lost_usd:
+        if group.ended_runs:
             where = f" in {group.tool}" if group.tool else ""
-            runs = plural(group.runs - group.finished_runs, "run")
-            text = (
-                f"{runs} with a {group.type} failure{where} spent"
-                f" {currency.format(group.lost_usd)} and did not finish."
-            )
+            runs = plural(group.ended_runs, "run")
+            what = "a loop" if group.type == "loop" else f"a failure ({group.type})"
+            text = f"{runs} ended on {what}{where}, after {currency.format(group.lost_usd)}."
             kind = "loop" if group.type == "loop" else "failure"
             finding = Finding(kind, group.tool, text, group.lost_usd, group.latest.span_id)
             candidates.append((group.lost_usd, finding, group.latest.run_id, group.latest.reason))
@@ -138,17 +137,20 @@ def _top_findings(
             note = f"Also in {plural(len(alike) - 1, 'other run')} here." if len(alike) > 1 else ""
             candidates.append((cost, finding, run_id, note))
     candidates.sort(key=lambda candidate: -candidate[0])
-    return [
-        {**finding_row(finding), "run": run_id, "note": name(note, 200)}
-        for _, finding, run_id, note in candidates[:_MOST_FINDINGS]
-    ]
+    rows = []
+    kinds: Counter[str] = Counter()
+    for _, finding, run_id, note in candidates:
+        kinds[finding.kind] += 1
+        if kinds[finding.kind] <= 2:  # so that one kind does not crowd out the others
+            rows.append({**finding_row(finding), "run": run_id, "note": name(note, 200)})
+    return rows[:_MOST_FINDINGS]
 
 
 def failure_rows(groups: list[FailureGroup], currency: Currency) -> dict[str, Any]:
     rows = [
         {
             "type": name(group.type),
-            "tone": "bad" if group.lost_usd else "warn",
+            "tone": "bad" if group.ended_runs else "warn",
             "tool": name(group.tool),
             "why": name(": ".join(filter(None, (group.error_type, group.latest.reason))), 300),
             "count": f"{group.count:,}",

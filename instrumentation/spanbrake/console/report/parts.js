@@ -72,8 +72,8 @@ function chart({ title, labels, series, format, tall, pick, tick }) {
   const datasets = series.map(({ label, values, fill, line, ratio }) => ({
     label, data: values, type: line ? "line" : "bar", yAxisID: ratio ? "ratio" : "y",
     stack: line ? label : "bars", order: line ? 0 : 1,
-    backgroundColor: colour(fill), borderColor: colour(fill), borderWidth: line ? 2 : 0,
-    borderDash: ratio ? [4, 4] : [], pointRadius: labels.length > 40 ? 1 : 2.5,
+    backgroundColor: colour(fill), borderColor: colour(fill), borderWidth: ratio ? 1 : line ? 2 : 0,
+    pointRadius: labels.length > 40 ? 1 : 2.5,
     maxBarThickness: 44, spanGaps: true, clip: 6,
   }));
   const axis = { beginAtZero: true, border: { display: false } };

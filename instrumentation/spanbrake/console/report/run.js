@@ -85,7 +85,7 @@ function waterfall(run, { steps, ticks, keys }) {
 
   function show(spanId, focus) {
     const worst = ["bad", "warn"].map((tone) =>
-      steps.findIndex((step) => step.kind !== "agent" && step.marks.some(([is]) => is === tone)));
+      steps.findLastIndex((step) => step.kind !== "agent" && step.marks.some(([is]) => is === tone)));
     const n = [steps.findIndex((step) => step.id === spanId), ...worst, 0].find((at) => at >= 0);
     if (rows[n]?.hidden) for (let up = parentOf(n); up >= 0; up = parentOf(up)) fold(up, true);
     choose(n, focus);
@@ -133,7 +133,8 @@ function stepRow(step, hasChildren) {
     },
     h(".name",
       h("span.rails", { style: `--depth:${step.depth}` }), h("span.fold", { "aria-hidden": true }),
-      icon(step.kind), h("bdi", { title: step.label }, step.label), step.marks.map((mark) => badge(...mark))),
+      icon(step.kind), h("bdi", { title: step.label }, step.label), h("small.muted", step.turn),
+      step.marks.map((mark) => badge(...mark))),
     h(".track", h(tone ? `i.${tone}` : "i", { style: place })),
     h("span.muted", step.time),
     h("span", step.cost));
@@ -142,7 +143,8 @@ function stepRow(step, hasChildren) {
 function stepDetails(step, keys) {
   const attributes = [["span id", step.id], ...step.attributes.map(([key, value]) => [keys[key], value])];
   return [
-    h("h2", icon(step.kind), text(step.label), step.marks.map((mark) => badge(...mark))),
+    h("h2", icon(step.kind), text(step.label), h("small", step.turn),
+      step.marks.map((mark) => badge(...mark))),
     facts([["Time", step.time], ["Cost", step.cost], ...step.facts]),
     step.causes.length && h("", h("h3", "Paid for"), bars(step.causes)),
     step.content.map(([title, value]) => h("", h("h3", title), content(value))),
@@ -163,15 +165,16 @@ function content(raw) {
   const all = (test) => Array.isArray(value) && value.length && value.every(test);
   if (all((message) => Array.isArray(message?.parts))) {
     return value.map(({ role, parts }) =>
-      h(".message", h("span", String(role ?? "")), parts.map(part)));
+      h(".message", h("span", words(role)), parts.map(part)));
   }
   return all((item) => item?.type === "text") ? value.map(part) : block(value);
 }
 
+const words = (value) => (typeof value === "string" ? value : "");
 const block = (value) =>
   (typeof value === "string" ? h("pre.prose", value) : h("pre", JSON.stringify(value, null, 2)));
 
 function part(item) {
-  if (item?.type === "tool_call") return h("pre", `${item.name}(${JSON.stringify(item.arguments ?? {})})`);
+  if (item?.type === "tool_call") return h("pre", `${words(item.name)}(${JSON.stringify(item.arguments ?? {})})`);
   return block(item?.content ?? item?.response ?? item);
 }
