@@ -33,33 +33,44 @@ processors:
     limit_percentage: 80
     spike_limit_percentage: 20
 
-  # In the namespaces of AI libraries only the attributes listed here pass, so content under a name
-  # that is new stays out too. The service's own attributes, such as http.* and db.*, are kept.
+  # An agent's span keeps only the attributes that are listed, so content under a new name stays out
+  # too. The service's other spans keep all but those of AI libraries and the text of errors.
+  # Keep each pattern anchored as a whole: a list of anchored ones takes ten times as long.
   transform/remove_content:
     error_mode: propagate # a span that could not be cleaned is not sent
     trace_statements:
       - statements:
-          - set(span.cache["safe"], span.attributes)
           - >-
-            keep_matching_keys(span.cache["safe"], Concat([
-            "^gen_ai[.](operation[.]name|provider[.]name|system|conversation[.]id|output[.]type|workflow[.]name)$",
-            "^gen_ai[.](agent[.](name|id|version)|tool[.](name|type|call[.]id)|(aggregated_)?usage[.].*)$",
-            "^gen_ai[.]request[.](model|max_tokens|stream|temperature|top_[pk]|seed|(frequency|presence)_penalty)$",
-            "^gen_ai[.]response[.](id|model|finish_reasons|time_to_first_chunk)$",
-            "^anthropic[.](usage[.].*|request[.]id|message[.]stop_reason|response[.]service_tier)$",
-            "^llm[.](model_name|provider|system|request[.]type|(token_count|usage|cost)[.].*)$",
-            "^(tool[.]name|traceloop[.](span[.]kind|(entity|workflow)[.]name))$",
-            "^ai[.](operationId|(model|usage)[.].*|toolCall[.](name|id)|response[.](id|model|finishReason))$"
-            ], "|"))
-          - >-
-            delete_matching_keys(span.attributes, Concat([
-            "^(gen_ai|anthropic|llm|ai|traceloop|langfuse|langsmith|logfire|pydantic_ai|mcp|tool)[.]",
-            "^(input|output|message|retrieval|embedding|reranker|document|exception)[.]",
-            "^spanbrake[.](content[.]|failure[.](message|input|context)$)",
-            "^(metadata|events|all_messages_events|final_result|model_request_parameters|error[.]message)$",
-            "^(tool_(arguments|response|input)|user_prompt|new_context|full_command)$"
-            ], "|"))
-          - merge_maps(span.attributes, span.cache["safe"], "insert")
+            set(span.cache["agent"], true) where
+            Coalesce([span.attributes["gen_ai.operation.name"], span.attributes["spanbrake.run.id"],
+            span.attributes["spanbrake.kind"], span.attributes["spanbrake.failure.type"],
+            span.attributes["gen_ai.provider.name"], span.attributes["gen_ai.system"],
+            span.attributes["gen_ai.request.model"], span.attributes["gen_ai.tool.name"],
+            span.attributes["openinference.span.kind"], span.attributes["traceloop.span.kind"],
+            span.attributes["llm.request.type"], span.attributes["ai.operationId"],
+            span.attributes["langfuse.observation.type"]]) != nil
+            or IsMatch(scope.name,
+            "^(openinference[.]|langfuse-sdk|pydantic-ai|llamaindex|crewai|langsmith|com[.]anthropic[.]claude_code)")
+          - "keep_matching_keys(span.attributes, \"^(\
+            spanbrake[.].*|error[.]type|session[.]id|user[.]id|deployment[.]environment([.]name)?\
+            |server[.](address|port)|http[.](request[.](method|resend_count)|response[.]status_code)\
+            |gen_ai[.](operation[.]name|provider[.]name|system|conversation[.]id|output[.]type\
+            |workflow[.]name|agent[.](name|id|version)|tool[.](name|type|call[.]id)\
+            |request[.](model|max_tokens|stream|temperature|top_[pk]|seed)\
+            |response[.](id|model|finish_reasons|time_to_first_chunk)|(aggregated_)?usage[.].*)\
+            |anthropic[.](usage[.].*|request[.]id|message[.]stop_reason|response[.]service_tier)\
+            |llm[.](model_name|provider|system|request[.]type|(token_count|usage|cost)[.].*)\
+            |ai[.](operationId|(model|usage)[.].*|toolCall[.](name|id)|response[.](id|model|finishReason))\
+            |openinference[.]span[.]kind|tool[._]name|traceloop[.](span[.]kind|(entity|workflow)[.]name)\
+            )$\") where span.cache[\"agent\"] == true"
+          - "delete_matching_keys(span.attributes, \"^(\
+            (gen_ai|anthropic|llm|ai|traceloop|langfuse|langsmith|logfire|pydantic_ai|mlflow|mcp|tool\
+            |gcp[.]vertex[.]agent|input|output|retrieval|embedding|reranker|exception)[.]\
+            |(error[.](message|msg|stack)|all_messages_events|final_result|model_request_parameters\
+            |(request|response)_data|tool_(arguments|parameters|response|input)|user_prompt\
+            |new_context|full_command)([.]|$)\
+            )\") where span.cache[\"agent\"] != true"
+          - delete_matching_keys(span.attributes, "^spanbrake[.](content|failure[.](message|input|context))([.]|$)")
           - set(span.status.message, "")
       - statements:
           - keep_keys(spanevent.attributes, ["exception.type", "exception.escaped"])

@@ -30,11 +30,14 @@ processors:
     check_interval: 1s
     limit_percentage: 80
     spike_limit_percentage: 20
-  # A span has to fit a Kafka message, with its input, output, instructions and tool definitions.
+  # A span has to fit a Kafka message, or its whole request is refused.
   transform/kafka_limits:
     trace_statements:
-      - truncate_all(span.attributes, 200000)
-      - truncate_all(spanevent.attributes, 20000)
+      - statements:
+          - truncate_all(span.attributes, 200000)
+          - truncate_all(span.attributes, 2000) where Len(String(span.attributes)) > 800000
+      - statements:
+          - truncate_all(spanevent.attributes, 8000)
 
 exporters:
   kafka:

@@ -1,6 +1,7 @@
 """Servers as child processes, and the spans of an agent that is traced by someone else."""
 
 import json
+import os
 import random
 import re
 import socket
@@ -23,7 +24,7 @@ from support.tools import clean_env
 MODEL = "claude-sonnet-4-5"
 TOKEN = "a-token-for-tests-only"
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
-PATIENCE = 120
+PATIENCE = int(os.environ.get("PAT", 120))
 _RESOURCE = Resource({"service.name": "shop"})
 _SCOPE = InstrumentationScope("some.agent.library")
 _CLIENT = httpx.Client(trust_env=False, timeout=PATIENCE, verify=False)  # loopback HTTP only
@@ -63,7 +64,8 @@ class Process:
 
     def __exit__(self, *_):
         self.kill()
-        print(*[line[:250] for line in self.output.splitlines()[-12:]], sep="\n")  # on a failure
+        if "PYTEST_CURRENT_TEST" in os.environ:  # which shows it if the test fails
+            print(*[line[:250] for line in self.output.splitlines()[-12:]], sep="\n")
         self._folder.cleanup()
 
     @property
@@ -103,7 +105,7 @@ class Serve(Process):
         self.url = None
 
     def ready(self):
-        if port := re.search(r":(\d+)/v1/traces", self.output):
+        if port := re.search(r"Send OTLP to \S+:(\d+)/", self.output):
             self.url = f"http://127.0.0.1:{port[1]}"
         return port and answers(f"{self.url}/healthz")
 

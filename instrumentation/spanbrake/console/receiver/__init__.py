@@ -1,0 +1,1 @@
+"""What ``spanbrake serve`` runs: wire -> inbox -> ordering -> marks -> store and destinations."""

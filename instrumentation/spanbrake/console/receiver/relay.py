@@ -1,0 +1,203 @@
+"""Takes requests onto the disk, and after a hold marks their spans and passes them on."""
+
+from __future__ import annotations
+
+import heapq
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
+
+from spanbrake.console.receiver.inbox import Inbox, InboxError
+from spanbrake.console.receiver.ordering import MOST_TRACES, Batch, Held, Ordering
+from spanbrake.console.receiver.wire import Parsed, Refusal, parse
+from spanbrake.guard.failures import FailureRecord
+from spanbrake.tracing.dialects import Step
+from spanbrake.tracing.marking import EndedSpan, Marker
+from spanbrake.tracing.marks import Marks, failure_content
+from spanbrake.tracing.recorder import CONTENT_LIMIT
+from spanbrake_exporter import Record
+from spanbrake_exporter import attributes as attr
+from spanbrake_exporter.content import Scrubber
+from spanbrake_exporter.faults import report_fault, warn_once
+from spanbrake_exporter.store import Reader
+
+_MOST_HELD = 512 << 20  # bytes of memory
+_MOST_BEHIND = 5.0  # seconds past the hold; any more, and marking is not keeping up
+_MERGED_WEIGHT = 16 << 20  # requests that are due together are passed on as one, up to this
+_TICK = 0.05  # lets small requests gather, so that they share their writes
+_RETRY_SECONDS = 0.5
+_MOST_RESUMED = 100_000  # spans read back from the store at the start
+_MOST_RESUMED_RUNS = 5000
+
+
+class _Waiting(NamedTuple):
+    key: int
+    due: float
+    batch: Batch
+    weight: int
+
+
+class Relay:
+    """``submit`` puts spans on disk for their destinations, or returns False if they are full."""
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        submit: Callable[[list[Record]], bool],
+        *,
+        hold: float,
+        capture: str,
+    ) -> None:
+        self._inbox, self._submit, self._hold = inbox, submit, hold
+        self._scrubber = Scrubber()
+        on_step = None if capture == "off" else self._add_failure_content
+        self._marker = Marker(most_traces=MOST_TRACES, on_step=on_step)
+        self._ordering = Ordering()
+        self._waiting: deque[_Waiting] = deque()
+        self._weight = 0
+        self._stuck = False
+        self._intake = threading.Lock()  # one body is parsed at a time, which bounds the memory
+        self._lock = threading.Lock()  # for the ordering and the weight
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="spanbrake-relay", daemon=True)
+
+    def start(self, store: Reader) -> None:
+        self._resume(store)
+        for key, data in self._inbox.left_over():
+            self._keep(key, parse(data))
+        self._thread.start()
+
+    def accept(self, body: bytes, media_type: str, encoding: str) -> int:
+        """Put a request on disk, or raise ``Refusal``. Returns how many spans had no valid ids."""
+        with self._intake:
+            self._check_room()
+            parsed = parse(body, media_type, encoding)
+            try:
+                key = self._inbox.add(parsed.data)
+            except InboxError as error:
+                warn_once(str(error))
+                raise Refusal(503, "the request could not be written to disk") from error
+            return self._keep(key, parsed).invalid
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        """Pass on all that is held. What finds no room stays in the inbox for the next start."""
+        self._closing.set()
+        self._thread.join()
+
+    def _check_room(self) -> None:
+        if self._stuck:
+            raise Refusal(503, "the spool is full or cannot be written")
+        with self._lock:
+            behind = self._waiting and time.monotonic() - self._waiting[0].due > _MOST_BEHIND
+            if behind or self._weight > _MOST_HELD:
+                raise Refusal(503, "spans are coming faster than they can be marked")
+
+    def _keep(self, key: int, parsed: Parsed) -> Batch:
+        with self._lock:
+            batch = self._ordering.add(parsed.spans)
+            due = time.monotonic() + self._hold
+            self._waiting.append(_Waiting(key, due, batch, parsed.weight))
+            self._weight += parsed.weight
+        return batch
+
+    def _resume(self, store: Reader) -> None:
+        """Count the spans of the latest runs again, so that their totals outlast a restart."""
+        room = _MOST_RESUMED
+        latest = heapq.nlargest(_MOST_RESUMED_RUNS, store.columns(("end_ns", "trace_id")))
+        for trace_id in dict.fromkeys(trace_id for _, trace_id in latest):
+            spans = store.trace(trace_id)
+            if (room := room - len(spans)) < 0:
+                break
+            for span in sorted(spans, key=lambda span: span.end_ns):
+                ids = [int(text or "0", 16) for text in (span.trace_id, span.id, span.parent_id)]
+                self._ordering.is_new(bytes.fromhex(span.trace_id), bytes.fromhex(span.id))
+                self._marks(EndedSpan(ids[0], ids[1], ids[2] or None, span.attributes, span.end_ns))
+
+    def _run(self) -> None:
+        while True:
+            closing = self._closing.is_set()
+            if due := self._take_due(everything=closing):
+                if not self._pass_on(due):
+                    return
+            elif closing:
+                return
+            else:
+                self._closing.wait(_TICK)
+
+    def _take_due(self, *, everything: bool) -> list[_Waiting]:
+        due: list[_Waiting] = []
+        weight, now = 0, time.monotonic()
+        with self._lock:
+            while self._waiting and weight < _MERGED_WEIGHT:
+                if self._waiting[0].due > now and not everything:
+                    break
+                due.append(self._waiting.popleft())
+                weight += due[-1].weight
+        return due
+
+    def _pass_on(self, due: list[_Waiting]) -> bool:
+        for waiting in due:
+            with self._lock:
+                released = list(self._ordering.release(waiting.batch))
+            for span in released:
+                self._mark(span)
+        records = [record for waiting in due for record in waiting.batch.records]
+        while records and not self._try_to_submit(records):
+            self._stuck = True
+            if self._closing.wait(_RETRY_SECONDS):
+                return False
+        self._stuck = False
+        try:
+            self._inbox.remove(waiting.key for waiting in due)
+        except InboxError as error:
+            warn_once(f"{error}. Some spans will be sent again at the next start.")
+        with self._lock:
+            self._weight -= sum(waiting.weight for waiting in due)
+        return True
+
+    def _try_to_submit(self, records: list[Record]) -> bool:
+        try:
+            return self._submit(records)
+        except Exception:
+            report_fault("pass spans on")
+            return False
+
+    def _mark(self, span: Held) -> None:
+        record, attributes = span.record, span.record.attributes
+        error = record.message if record.status == Status.STATUS_CODE_ERROR else None
+        if error is not None and span.kind:
+            for event in record.events:
+                if name := event.attributes.get("exception.type"):
+                    attributes.setdefault(attr.ERROR_TYPE, name)
+        ended = EndedSpan(
+            span.trace_id,
+            span.id,
+            span.parent_id or None,
+            attributes,
+            record.end,
+            error,
+            span.agent_id,
+            span.is_outermost,
+        )
+        attributes.update(self._marks(ended))
+
+    def _marks(self, span: EndedSpan) -> Marks:
+        try:
+            return self._marker.mark(span)
+        except Exception:
+            report_fault("mark a span")
+            return {}
+
+    def _add_failure_content(
+        self, _: EndedSpan, __: Step, marks: Marks, record: FailureRecord | None
+    ) -> None:
+        if record is not None:
+            marks.update(failure_content(record, self._scrubber, CONTENT_LIMIT))
