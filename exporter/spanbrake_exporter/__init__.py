@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from spanbrake_exporter._records import Record, from_request
     from spanbrake_exporter.content import Scrubber
     from spanbrake_exporter.destinations import Langfuse, Local, Otlp, choose_destinations
     from spanbrake_exporter.processor import DurableSpanProcessor, Stats
@@ -13,12 +14,20 @@ __all__ = [
     "Langfuse",
     "Local",
     "Otlp",
+    "Record",
     "Scrubber",
     "Stats",
     "choose_destinations",
+    "from_request",
 ]
 
-_MODULES = {"DurableSpanProcessor": "processor", "Stats": "processor", "Scrubber": "content"}
+_MODULES = {
+    "DurableSpanProcessor": "processor",
+    "Stats": "processor",
+    "Scrubber": "content",
+    "Record": "_records",
+    "from_request": "_records",
+}
 
 
 def __getattr__(name: str) -> object:

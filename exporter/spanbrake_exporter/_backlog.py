@@ -1,4 +1,4 @@
-"""The spool on disk, with one in memory behind it for when the disk fails; and the count of losses."""
+"""The spool on disk, one in memory for when the disk fails, and the count of losses."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 _MOST_BYTES_IN_MEMORY = 64_000_000
 _REST_SECONDS = 2.0  # a disk that has failed is left alone for this long
 
-_EXPLANATIONS = {
+DROP_REASONS = {
     "queue_full": "they ended faster than they could be encoded",
     "spool_full": "the spool is at its size cap (SPANBRAKE_SPOOL_MAX_MB)",
     "rejected": "the destination refused them",
@@ -140,5 +140,5 @@ class Backlog:
                 self.memory.settle(lease, route)
 
     def _explain(self, address: str, reason: str, detail: str = "") -> None:
-        because = _EXPLANATIONS[reason] + (f" ({detail})" if detail else "")
+        because = DROP_REASONS[reason] + (f" ({detail})" if detail else "")
         warn_once(f"Spans for {address} were dropped: {because}. `spanbrake doctor` counts them.")

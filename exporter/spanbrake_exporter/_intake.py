@@ -29,7 +29,7 @@ _MOST_ATTACHED = 16_384
 
 
 class Intake:
-    """One process's queue and threads. A forked child gets its own and never touches its parent's."""
+    """One process's queue and threads. A forked child gets its own and leaves its parent's be."""
 
     def __init__(
         self, destinations: Sequence[Destination], settings: Settings, scrubber: Scrubber

@@ -50,7 +50,7 @@ class Lane:
         self.destination = destination
         self.route = Route.to(destination)
         self.sent = 0
-        self.trouble = ""  # why the last attempt failed
+        self.trouble: Result | None = None  # if the last attempt failed
         self._backlog = backlog
         self._home = home
         self._transport: Transport | None = None
@@ -189,7 +189,7 @@ class Lane:
             rejected = min(result.rejected, batch.spans)
             self.sent += batch.spans - rejected
             self._failures = self._refusals = 0
-            self.trouble = ""
+            self.trouble = None
             return self._drop("rejected", rejected, result) if rejected else []
         if verdict is Verdict.TOO_LARGE:
             return self._shrink(batch, result)
@@ -228,9 +228,9 @@ class Lane:
             pause = _FIRST_BACKOFF * 2 ** min(self._failures, 10)
             pause = min(pause, _LONGEST_BACKOFF[result.verdict]) * _jitter.uniform(0.7, 1.0)
             advice = "Spans are kept and will be sent again"
-        if not self.trouble:
+        if self.trouble is None:
             warn_once(f"{self.destination} is not taking spans: {result.detail}. {advice}.")
-        self.trouble = result.detail
+        self.trouble = result
         self._failures += 1
         now = time.monotonic()
         self._retry_at, self._quiet_until = now + pause, now + result.retry_after

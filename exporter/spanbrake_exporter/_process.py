@@ -99,8 +99,12 @@ def _set_handler(handler: Any) -> None:
 
 
 def _shut_down_all() -> None:
-    for exporter in list(_exporters):
-        exporter.shutdown()
+    try:
+        for exporter in list(_exporters):
+            exporter.shutdown()
+    except SystemExit:
+        # Pools send SIGTERM to a child that is already leaving, and its handler exits again.
+        _shut_down_all()
 
 
 class _ExitHook:

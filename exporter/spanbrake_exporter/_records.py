@@ -1,7 +1,7 @@
 """A span in plain Python: the form in which it is filtered and mapped, wherever it came from."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spanbrake_exporter import attributes as attr
@@ -105,7 +105,12 @@ class Record:
         return self.flags & _REMOTE_PARENT == _REMOTE_PARENT
 
     def with_attributes(self, attributes: Attributes) -> "Record":
-        return replace(self, attributes=attributes)
+        # Spelt out, since dataclasses.replace takes ten times as long.
+        return Record(
+            self.origin, self.trace_id, self.span_id, self.parent_id, self.flags, self.trace_state,
+            self.name, self.kind, self.start, self.end, attributes, self.status, self.message,
+            self.events, self.links, self.dropped,
+        )  # fmt: skip
 
 
 def origin_of(span: "ReadableSpan") -> Origin:
@@ -220,6 +225,8 @@ def _decode_all(pairs: Iterable[Any]) -> Attributes:
 
 
 def _decode(value: Any) -> Any:
+    if common := value.string_value or value.int_value:
+        return common
     kind = value.WhichOneof("value")
     if kind == "array_value":
         return tuple(map(_decode, value.array_value.values))

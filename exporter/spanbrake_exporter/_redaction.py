@@ -40,7 +40,7 @@ _TOKEN = (
     r"|(?:github_pat_|glpat-|pypi-AgE|xox[abeprs]-|xapp-\d|xai-(?=\w{32})|GOCSPX-|AIza)[\w-]{12,}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
     r"|(?:ya29\.|SG\.[\w-]{16,32}\.)[\w-]{20,}"
-    r"|eyJ[\w-]{8,}+\.[\w-]{2,}+\.[\w-]*"
+    r"|eyJ[\w-]{8,2048}+\.[\w-]{2,}+(?:\.[\w-]*)?"
     r")"
 )
 _BLOB = r"[A-Za-z0-9+/]++(?:\r?\n[A-Za-z0-9+/]{60,}+)*+(?:(?:\r?\n[A-Za-z0-9+/]{0,59}+)?==?)?"
@@ -103,7 +103,7 @@ def is_opaque(value: str) -> bool:
     """Whether a value looks made by a machine, as credentials do."""
     if value[:7].lower().startswith(("bearer ", "basic ", "token ")):
         return True
-    if len(value) < 8 or " " in value[:64] or value.startswith("/"):
+    if len(value) < 7 or " " in value[:64] or value.startswith("/"):
         return False
     return len(value) >= 20 or _pattern(r"[\d-]").search(value) is not None
 
@@ -120,6 +120,8 @@ def describe_base64(media_type: str, text: str, start: int, end: int) -> str:
 
 def find(text: str, *, personal: bool = True) -> list[Finding]:
     """Every stretch of ``text`` that must be replaced. Stretches may overlap."""
+    if "\\" in text:  # the letter of an escaped line break must not join the word after it
+        text = text.replace("\\n", "\\\0").replace("\\r", "\\\0").replace("\\t", "\\\0")
     raw = text.encode("ascii", "replace")  # one byte for each character, so offsets carry over
     folded = raw.translate(_FOLDED)
     found: list[Finding] = []
@@ -135,9 +137,9 @@ def find(text: str, *, personal: bool = True) -> list[Finding]:
         found += _matches(text, r"(?i:bearer) ((?=[\w.~+/-]{0,40}[\d_-])[\w.~+/-]{8,}=*)")
     if personal and "@" in text:
         found += _addresses(text, folded)
-    if personal and b"00" in folded:
+    if personal and b"00" in folded and b"0" * 9 in folded.translate(None, b" ().-"):
         found += _numbers(text, folded)
-    if b"private key" in folded:
+    if "K" in text and "PRIVATE KEY" in text:  # a search for one character is far quicker
         found += _matches(
             text, r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]+-----|\Z))"
         )
@@ -195,20 +197,13 @@ def _matches(text: str, pattern: str) -> list[Finding]:
 
 def _tokens(text: str, words: bytes) -> Iterator[Finding]:
     token = _pattern(_TOKEN, re.ASCII)
+    reached = 0
     for start, end in _runs(words, 16):
-        if text.startswith(("ya29.", "SG."), max(0, start - 5)) or text[start - 3 : start] == "SG.":
-            start = words.rfind(b" ", 0, start - 1) + 1
-        match = token.match(text, start)
-        if match is None and end - start > 20:
-            # After a prefix, as in KEY_sk-..., or after the n of an escaped line break.
-            inner = _pattern(r"(?:[_-]|(?<=\\)[nrt])(?=sk-|gh[pousr]_|eyJ|AKIA)").search(
-                text, start, end
-            )
-            match = inner and token.match(text[inner.end() : inner.end() + _MARGIN])
-            if inner and match:
-                yield inner.end(), inner.end() + match.end(), REDACTED
-        elif match:
-            yield start, match.end(), REDACTED
+        # A token can begin just before its run (ya29.) or within it (KEY_sk-), and end after it.
+        for match in token.finditer(text, max(reached, start - 5), end + 32):
+            whole = token.match(text, match.start()) or match
+            reached = whole.end()
+            yield match.start(), reached, REDACTED
 
 
 def _media_at(text: str, start: int) -> Finding:
@@ -286,18 +281,16 @@ def _addresses(text: str, folded: bytes) -> Iterator[Finding]:
         )
         # The name is read backwards from the @, which keeps the search linear.
         before = text[max(0, place - 64) : place][::-1]
-        name = domain and _pattern(r"(?:(?![nrt]\\)[\w.%+-])+", re.ASCII).match(before)
+        name = domain and _pattern(r"[\w.%+-]+", re.ASCII).match(before)
         if domain and name and not domain[0].endswith((".png", ".jpg", ".svg", ".js", ".py")):
             yield place - name.end(), domain.end(), "[email]"
 
 
 def _numbers(text: str, folded: bytes) -> Iterator[Finding]:
     reached = 0
-    stretch = _pattern(rb"0[0 ().-]{7,}+")
+    stretch = _pattern(rb"0(?:[ ().-]{0,2}+0){8,}+")
     for candidate in stretch.finditer(folded):
         start, end = candidate.span()
-        if folded.count(b"0", start, end) < 9:
-            continue
         # An IBAN has letters before and among its digits.
         for match in _pattern(_NUMBER, re.ASCII).finditer(text, max(reached, start - 10), end + 24):
             if match.start() < end and _is_real(match.lastgroup, match[0]):

@@ -1,5 +1,6 @@
 """One attempt to hand a request to a destination, and what came of it."""
 
+import codecs
 import gzip
 from enum import Enum, auto
 from pathlib import Path
@@ -40,6 +41,10 @@ class Result(NamedTuple):
     rejected: int = 0  # spans that an accepted request lost
     retry_after: float = 0.0
 
+    @property
+    def needs_a_person(self) -> bool:
+        return self.verdict is Verdict.MISCONFIGURED
+
 
 class Transport(Protocol):
     def send(self, body: bytes, *, relayed: bool = False) -> Result:
@@ -73,6 +78,7 @@ class HttpTransport:
 
         import urllib3
 
+        codecs.lookup("idna")  # now, while forks are held back, and not on the first connection
         self._destination = destination
         self._urllib3 = urllib3
         self._headers = {

@@ -11,12 +11,11 @@ from spanbrake_exporter._batches import Batch
 from spanbrake_exporter._intake import CHUNK, Intake
 from spanbrake_exporter._lane import Lane, Waiter
 from spanbrake_exporter._pipeline import Pipeline
-from spanbrake_exporter._records import ERROR, Origin, Record, from_request
+from spanbrake_exporter._records import ERROR, Record
 from spanbrake_exporter.faults import logger
 from spanbrake_exporter.spool import Route, SpoolFull
 
 if TYPE_CHECKING:
-    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
     from opentelemetry.sdk.trace import ReadableSpan
 
 # Shares of the flush interval. The rest of it is for encoding and writing.
@@ -83,7 +82,7 @@ class Worker:
         self._offer([self._interrupted(span) for span in list(runs.values())], self._journalled)
         self._journalled = set()
         # What a failing destination has not taken is safe on disk, so there is no need to insist.
-        return self.flush(deadline, patience=math.inf if self.backlog.memory.exists() else 2)
+        return self.flush(deadline, patience=math.inf if self.backlog.memory.depths() else 2)
 
     def close(self) -> bool:
         self._drain()
@@ -97,13 +96,11 @@ class Worker:
         self.is_stopped = True
         return True
 
-    def submit(self, request: "ExportTraceServiceRequest") -> bool:
+    def submit(self, records: list[Record]) -> bool:
         """Runs on the caller's thread."""
-        records = list(from_request(request))
-        origins: dict[Origin, Origin] = {}
+        origins = {each: self._pipeline.prepare(each) for each in {r.origin for r in records}}
+        records = [record.with_attributes(record.attributes) for record in records]
         for record in records:
-            if record.origin not in origins:
-                origins[record.origin] = self._pipeline.prepare(record.origin)
             record.origin = origins[record.origin]
         self._note_lineage(records)
         lists = self._pipeline.batches(records, relayed=True)

@@ -80,7 +80,7 @@ class Otlp(Destination):
         self.protocol = option("protocol", protocol, protocols, "http/protobuf")
         self.compression = option("compression", compression, one_of("gzip", "none"), "none")
         self.timeout = option("timeout", timeout, positive, 10.0)
-        self.headers = option("headers", headers, _headers, {})
+        self.headers: dict[str, str] = option("headers", headers, _headers, {})
         self.certificate = option("certificate", certificate, _file, None)
         self.client_certificate = option("client_certificate", client_certificate, _file, None)
         self.client_key = option("client_key", client_key, _file, None)

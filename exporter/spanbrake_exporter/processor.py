@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from spanbrake_exporter import _langfuse_sdk, _process
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter._intake import Intake, time_left
+from spanbrake_exporter._records import Record, from_request
 from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.destinations import Destination, choose_destinations, configure
 from spanbrake_exporter.faults import report_fault, warn_once
@@ -37,6 +38,7 @@ class Stats:
     spooled: int = 0  # waiting for this processor's destinations
     spooled_bytes: int = 0
     troubles: Mapping[str, str] = field(default_factory=dict)  # why a destination last failed
+    misconfigured: frozenset[str] = frozenset()  # those of them that waiting will not mend
 
 
 class DurableSpanProcessor(SpanProcessor):
@@ -79,6 +81,7 @@ class DurableSpanProcessor(SpanProcessor):
         self._is_on = bool(self.destinations)
         # By process id, which also notices a fork that ran none of Python's hooks.
         self._intakes: dict[int, Intake] = {}
+        self._closed_by = 0.0
         self._inherited: list[Intake] = []
         if self._is_on:
             _process.watch(self)
@@ -115,17 +118,18 @@ class DurableSpanProcessor(SpanProcessor):
             report_fault("queue a span")
 
     def attach(self, span: "trace.Span", attributes: Mapping[str, Any]) -> None:
-        """Add attributes to an open span for this processor alone; other exporters never see them."""
+        """Add attributes to an open span for this processor alone. No other exporter sees them."""
         if self._is_on and span.is_recording():
             self._intake().attach(span.get_span_context().span_id, attributes)
 
-    def submit(self, request: "ExportTraceServiceRequest") -> bool:
-        """Export spans that were made elsewhere. True once they are on disk; False if they cannot be."""
+    def submit(self, request: "ExportTraceServiceRequest | list[Record]") -> bool:
+        """Export spans made elsewhere. True once they are on disk; False if there is no room."""
         if not self._is_on:
             return not self.destinations
         intake = self._intake()
         worker = intake.worker or intake.ask(lambda it: it, time.monotonic() + _LOAD_SECONDS)
-        return worker is not None and worker.submit(request)
+        records = request if isinstance(request, list) else list(from_request(request))
+        return worker is not None and worker.submit(records)
 
     def force_flush(self, timeout_millis: float = 30_000) -> bool:
         """True only if every span that ended before now was delivered, and none was dropped."""
@@ -142,18 +146,17 @@ class DurableSpanProcessor(SpanProcessor):
 
     def shutdown(self) -> None:
         """Deliver or save what is left, within ``exit_timeout``, and remove the exit hooks."""
-        was_on, self._is_on = self._is_on, False
+        self._is_on = False
+        timeout = self._settings.exit_timeout
+        # A signal can interrupt this and call it again; that call takes up the same deadline.
+        deadline = self._closed_by = self._closed_by or time.monotonic() + timeout
         intake = self._intakes.get(os.getpid())
-        try:
-            if was_on and intake is not None:
-                timeout = self._settings.exit_timeout
-                deadline = time.monotonic() + timeout
-                sent_by = deadline - min(timeout / 4, 0.5)  # the rest is kept for the disk
-                _wait(intake.ask(lambda worker: worker.begin_to_close(sent_by), sent_by), sent_by)
-                if not intake.ask(lambda worker: worker.close(), deadline):
-                    warn_once(f"Some spans may be lost: {timeout:g} s was too short to save them.")
-        finally:
-            _process.unwatch(self)
+        if intake is not None and not (intake.worker and intake.worker.is_stopped):
+            sent_by = deadline - min(timeout / 4, 0.5)  # the rest is kept for the disk
+            _wait(intake.ask(lambda worker: worker.begin_to_close(sent_by), sent_by), sent_by)
+            if not intake.ask(lambda worker: worker.close(), deadline):
+                warn_once(f"Some spans may be lost: {timeout:g} s was too short to save them.")
+        _process.unwatch(self)
 
     def stats(self) -> Stats:
         intake = self._intakes.get(os.getpid())
@@ -165,18 +168,22 @@ class DurableSpanProcessor(SpanProcessor):
         sent = dict.fromkeys((lane.destination.name for lane in lanes), 0)
         for lane in lanes:
             sent[lane.destination.name] += lane.sent
+        troubles = {lane.destination.name: last for lane in lanes if (last := lane.trouble)}
         return Stats(
             queued=len(intake.ended),
             sent=sent,
             dropped=backlog.dropped(),
             spooled=sum(depth.spans for depth in depths),
             spooled_bytes=sum(depth.size for depth in depths),
-            troubles={lane.destination.name: lane.trouble for lane in lanes if lane.trouble},
+            troubles={name: last.detail for name, last in troubles.items()},
+            misconfigured=frozenset(name for name, last in troubles.items() if last.needs_a_person),
         )
 
     def _save(self) -> None:
         if self._is_on and (intake := self._intakes.get(os.getpid())):
             deadline = time.monotonic() + min(self._settings.exit_timeout, _SAVE_SECONDS)
+            sent_by = deadline - _SAVE_SECONDS / 3
+            _wait(intake.ask(lambda worker: worker.flush(sent_by, patience=1), sent_by), sent_by)
             intake.ask(lambda worker: worker.save(), deadline)
 
     def _intake(self) -> Intake:

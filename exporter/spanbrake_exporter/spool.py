@@ -38,7 +38,8 @@ _SCHEMA = (
     """CREATE TRIGGER removed AFTER DELETE ON batches
        BEGIN UPDATE total SET size = size - old.size; DELETE FROM bodies WHERE id = old.id; END""",
     "CREATE TABLE failed_traces (trace_id UNIQUE)",
-    "CREATE TABLE runs (owner, span_id, address, account, body, UNIQUE (owner, span_id, address, account))",
+    """CREATE TABLE runs (owner, span_id, address, account, body,
+       UNIQUE (owner, span_id, address, account))""",
     "CREATE TABLE heartbeats (owner INTEGER PRIMARY KEY, time)",
     "CREATE TABLE drops (address, reason, spans, time, PRIMARY KEY (address, reason))",
     f"PRAGMA user_version = {VERSION}",
@@ -131,7 +132,7 @@ class Spool:
         return Lease(self, ids)
 
     def lease(self, route: Route, limit: int) -> tuple[Batch, Lease] | None:
-        """The next batches for ``route`` that no live process is sending, joined up to ``limit``."""
+        """The next batches that no live process is sending, joined up to ``limit`` bytes."""
         if not self.waits(route):
             return None
         with self._transaction() as db:
@@ -174,7 +175,8 @@ class Spool:
 
     def depths(self) -> list[Depth]:
         rows = self._query(
-            "SELECT address, account, sum(spans), sum(size), min(created) FROM batches GROUP BY 1, 2"
+            "SELECT address, account, sum(spans), sum(size), min(created)"
+            " FROM batches GROUP BY address, account"
         )
         return [Depth(Route(*row[:2]), *row[2:]) for row in rows]
 
@@ -247,14 +249,16 @@ class Spool:
             traces = [(trace_id,) for trace_id in batch.failed_traces]
             db.executemany("INSERT OR IGNORE INTO failed_traces VALUES (?)", traces)
             db.execute(
-                "DELETE FROM failed_traces WHERE rowid <= (SELECT max(rowid) FROM failed_traces) - ?",
+                "DELETE FROM failed_traces"
+                " WHERE rowid <= (SELECT max(rowid) FROM failed_traces) - ?",
                 (_MOST_FAILED_TRACES,),
             )
         return row or 0
 
     def _read(self, db: sqlite3.Connection, row: int) -> Batch:
         body, spans, created, refusals = db.execute(
-            "SELECT body, spans, created, refusals FROM batches JOIN bodies USING (id) WHERE id = ?",
+            "SELECT body, spans, created, refusals"
+            " FROM batches JOIN bodies USING (id) WHERE id = ?",
             (row,),
         ).fetchone()
         return Batch(body, spans, created=created, refusals=refusals)
