@@ -37,6 +37,8 @@ CONTEXT_TOKENS: Final = "spanbrake.usage.context_tokens"
 CACHE_HIT_RATIO: Final = "spanbrake.cache.hit_ratio"
 COST: Final = "gen_ai.usage.cost"  # USD
 UNPRICED: Final = "spanbrake.cost.unpriced"
+# A second library's span for a request that another span prices. Sums must pass it over.
+DUPLICATE: Final = "spanbrake.duplicate"
 # The parts of COST. One that is zero is left out.
 COST_INPUT: Final = "spanbrake.cost.input"  # fresh input alone
 COST_CACHE_READ: Final = "spanbrake.cost.cache_read"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spanbrake.guard.loops import LoopDetector, Verdict, identify
+from spanbrake.tracing.marking import record_unseen
 
 
 class ToolCall(NamedTuple):
@@ -71,7 +72,7 @@ def judge(run: Run, detector: LoopDetector) -> Outcome:
                 outcome.note(detector.record_reply(event.reply, cost_usd=event.cost_usd))
         elif isinstance(event, ToolCall):
             if running:
-                outcome.note(_check_and_record(event, outcome.calls, turn_cost, detector))
+                outcome.note(_check_and_record(event, turn_cost, detector))
                 turn_cost = 0.0
             outcome.calls += 1
             outcome.uncompared += not event.comparable
@@ -81,10 +82,9 @@ def judge(run: Run, detector: LoopDetector) -> Outcome:
     return outcome
 
 
-def _check_and_record(event: ToolCall, index: int, cost: float, detector: LoopDetector) -> Verdict:
+def _check_and_record(event: ToolCall, cost: float, detector: LoopDetector) -> Verdict:
     if not event.comparable:
-        # Nobody can tell what it did, so it counts as progress.
-        detector.record(event.tool, index, f"done {index}", cost_usd=cost)
+        record_unseen(detector, event.tool)
         return Verdict()
     call = identify(event.tool, event.args)
     verdict = detector.check_call(call)

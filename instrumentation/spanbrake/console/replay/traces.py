@@ -8,7 +8,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from spanbrake.console.otlp_json import parse_request
 from spanbrake.console.replay.runs import Event, HumanMessage, ModelCall, Run, ToolCall
 from spanbrake.tracing.dialects import Step, read_step
-from spanbrake.tracing.marking import _FINAL_ANSWERS, Marker, answer_of
+from spanbrake.tracing.marking import FINAL_ANSWERS, Marker, answer_of
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.store.records import decode_attributes
 
@@ -80,7 +80,7 @@ class Traces:
             cost = self._marker.describe(step, attributes)[0].get(attr.COST)
         call = ModelCall(cost if isinstance(cost, int | float) and 0 < cost < 1e9 else 0.0)
         # Whatever follows a final answer follows a new message.
-        return (call, HumanMessage()) if step.finish_reason in _FINAL_ANSWERS else (call,)
+        return (call, HumanMessage()) if step.finish_reason in FINAL_ANSWERS else (call,)
 
 
 def _tool_call(step: Step, span_name: str, attributes: dict[str, Any]) -> ToolCall:

@@ -1,0 +1,65 @@
+"""Put a streamed reply together again, once, when its last byte has gone by."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from spanbrake.guard.classify import classify_code
+from spanbrake.integrations.anthropic.messages import read_reply
+from spanbrake.runtime.exchange import Reply
+
+Problem = tuple[str, str, str]
+
+_DELTA_FIELDS = {
+    "text_delta": ("text", "text"),
+    "thinking_delta": ("thinking", "thinking"),
+    "input_json_delta": ("partial_json", "input"),
+    "compaction_delta": ("content", "content"),
+}
+
+
+def assemble(events: Iterable[Any], *, read_to_end: bool) -> tuple[Reply, Problem | None]:
+    message: dict[str, Any] = {}
+    blocks: dict[int, dict[str, Any]] = {}
+    pieces: dict[tuple[int, str], list[str]] = {}
+    problem, is_final, is_closed = None, False, False
+    for event in events:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            delta = event["delta"]
+            if fields := _DELTA_FIELDS.get(delta.get("type")):
+                pieces.setdefault((event["index"], fields[1]), []).append(delta[fields[0]] or "")
+        elif kind == "content_block_start":
+            blocks[event["index"]] = event["content_block"]
+        elif kind == "message_start":
+            message = event["message"]
+        elif kind == "message_delta":
+            # Counts are running totals, and a null leaves the earlier one standing.
+            counts = {key: n for key, n in (event.get("usage") or {}).items() if n is not None}
+            message.update(event.get("delta") or {}, usage={**message.get("usage", {}), **counts})
+            is_final = is_final or message.get("stop_reason") is not None
+        elif kind == "error":
+            error = event.get("error") or {}
+            code = str(error.get("type", "api_error"))
+            problem = (classify_code(code), code, str(error.get("message", "")))
+        is_closed = is_closed or kind == "message_stop"
+    _fill(blocks, pieces)
+    reply = read_reply({**message, "content": [*(message.get("content") or ()), *blocks.values()]})
+    reply.is_partial = not is_final
+    if problem is None and read_to_end and not is_closed and not is_final:
+        problem = ("transient", "incomplete_stream", "The stream ended before its last event.")
+    return reply, problem
+
+
+def _fill(blocks: dict[int, dict[str, Any]], pieces: dict[tuple[int, str], list[str]]) -> None:
+    for (index, field), parts in pieces.items():
+        block, text = blocks.get(index, {}), "".join(parts)
+        if field != "input":
+            block[field] = (block.get(field) or "") + text
+        else:
+            with suppress(orjson.JSONDecodeError):  # empty, or cut short
+                block[field] = orjson.loads(text)

@@ -1,0 +1,234 @@
+"""One line of messages within a run: what each request adds to it, and its loop history."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spanbrake.guard.loops import LoopDetector
+from spanbrake.runtime import warnings
+from spanbrake.runtime.exchange import Format, Reply, Request, ToolUse
+
+_MOST_CONVERSATIONS = 16  # matched by their first message; a tool call's id finds any other
+_MOST_ASKED = 2000
+_SUMMARY_CHARACTERS = 200
+
+
+@dataclass(slots=True)
+class Asked:
+    """A tool call that the model asked for, until a request brings its result."""
+
+    use: ToolUse
+    conversation: Conversation
+    turn: int
+    time: int
+    cost_usd: float
+    """Its share of the turn that asked for it."""
+    is_taken: bool = False
+    """Whether something ran it in our sight, so that it needs no inferring."""
+
+
+class Conversation:
+    """A run can hold several: a tool may call a model, and a loop may work through a list.
+
+    Each has its own detector, so that one neither resets nor trips another's.
+    """
+
+    def __init__(self, number: int, detector: LoopDetector) -> None:
+        self.number = number
+        self.detector = detector
+        self.request: Request | None = None
+        self.messages: Sequence[Any] = ()
+        self.length = 0  # with a server-held thread, more than we hold
+        self.reply: Reply | None = None
+        self.reply_cost = 0.0
+        self.is_waiting = False
+        self.trace_id = self.context_tokens = 0
+        self.last_human: str | None = None
+        self.replies: LoopDetector | None = None
+        self._warned: dict[int, list[tuple[str | None, str]]] = {}
+
+    def advance(self, request: Request, form: Format) -> tuple[int, Sequence[Any], list[str]]:
+        """Take the next request: where its new messages begin, which they are, what changed."""
+        last, messages = self.request, request.messages
+        changed = [] if last is None else _changes(last, request, form)
+        if request.continues is not None:
+            offset = self.length + (self.reply is not None)
+            new = messages
+            self.messages = [*self.tail()[-2:], *messages]
+            self.length = offset + len(messages)
+            self._warned = {}
+            if last is not None:
+                request.system, request.tools = last.system, last.tools
+        else:
+            offset = self._shared(messages, form)
+            if offset < self.length:
+                changed.append("history")
+                self._warned, offset = {}, 0
+            elif self.reply and offset < len(messages):
+                offset += form.is_reply(messages[offset], self.reply)
+            new = messages[offset:]
+            self.messages, self.length = messages, len(messages)
+        self.request = request
+        return offset, new, changed
+
+    def warn(self, index: int, call_id: str | None, text: str) -> None:
+        """Add a warning to a message of the present request, and of every later one."""
+        self._warned.setdefault(index, []).append((call_id, text))
+
+    def with_warnings(self, request: Request, form: Format) -> list[Any] | None:
+        """The messages to send, or None if they are to go as they are."""
+        if not self._warned:
+            return None
+        messages = list(request.messages)
+        for index, additions in self._warned.items():
+            for call_id, text in additions:
+                messages[index] = form.with_warning(messages[index], call_id, text)
+        return messages
+
+    def recall_warning(self, index: int, call_id: str) -> None:
+        if (text := warnings.by_call_id.get(call_id)) is not None:
+            self.warn(index, call_id, text)
+
+    def tail(self) -> list[Any]:
+        reply = [] if self.reply is None or self.reply.message is None else [self.reply.message]
+        return [*self.messages[-3:], *reply][-3:]
+
+    def summary(self) -> tuple[str, ...]:
+        form = self.request and self.request.format
+        return tuple(_in_short(message, form) for message in self.tail()) if form else ()
+
+    def is_continued_by(self, request: Request, form: Format) -> bool:
+        if request.continues is not None:
+            return self.reply is not None and self.reply.id == request.continues
+        if self.is_waiting or not self.messages or not request.messages:
+            return False
+        # After a final answer, the same opening again is a new attempt and no continuation.
+        if len(request.messages) <= self.length and self.reply and not self.reply.tool_uses:
+            return False
+        mine, theirs = self.messages[0], request.messages[0]
+        return bool(mine == theirs) or form.means_the_same(mine, theirs)
+
+    def _shared(self, messages: Sequence[Any], form: Format) -> int:
+        known = self.messages
+        if len(known) != self.length:
+            return 0
+        if messages[: len(known)] == known:
+            return len(known)
+        for index, (mine, theirs) in enumerate(zip(known, messages, strict=False)):
+            if mine != theirs and not form.means_the_same(mine, theirs):
+                return index
+        return min(len(known), len(messages))
+
+
+class Conversations:
+    """A run's conversations and the tool calls that they wait for. The caller locks."""
+
+    def __init__(self, loops: LoopDetector) -> None:
+        self._loops = loops
+        self._recent: list[Conversation] = []
+        self._count = 0
+        self.asked: dict[str, Asked] = {}
+        self.note: str | None = None
+        """A warning that belongs to no tool result. The next request carries it."""
+
+    @property
+    def latest(self) -> Conversation:
+        return self._recent[-1] if self._recent else self._start()
+
+    def answered_by(self, request: Request) -> Conversation | None:
+        if self.asked and request.format is not None:
+            for message in reversed(request.messages[-3:]):
+                for result in request.format.tool_results(message):
+                    if result.id in self.asked:
+                        return self.asked[result.id].conversation
+        return None
+
+    def find(self, request: Request, form: Format) -> Conversation:
+        found = self.answered_by(request)
+        if found is None:
+            for found in reversed(self._recent):
+                if found.request is None or found.is_continued_by(request, form):
+                    break
+            else:
+                return self._start()
+        if found is not self._recent[-1]:
+            self._recent = [other for other in self._recent if other is not found]
+            self._recent = [*self._recent[1 - _MOST_CONVERSATIONS :], found]
+        return found
+
+    def expect(self, asked: Asked) -> None:
+        # A runner may have begun the call while the reply was still streaming.
+        if (early := self.asked.get(asked.use.id)) is not None and early.turn == 0:
+            asked.is_taken = True
+        self.asked[asked.use.id] = asked
+        if len(self.asked) > _MOST_ASKED:
+            del self.asked[next(iter(self.asked))]
+
+    def take(self, name: str, arguments: object, call_id: str | None) -> Asked | None:
+        """The request behind a call that is about to run: by id, or else the best match."""
+        if call_id is not None:
+            best = self.asked.get(call_id)
+            if best is None:
+                self.expect(Asked(ToolUse(call_id, name, arguments), self.latest, 0, 0, 0.0, True))
+        else:
+            best, best_score = None, 0
+            for asked in self.asked.values():
+                if not asked.is_taken:
+                    same_arguments = bool(arguments) and _equal(asked.use.arguments, arguments)
+                    score = 2 * (asked.use.name == name) + same_arguments
+                    if score > best_score:
+                        best, best_score = asked, score
+        if best is not None:
+            best.is_taken = True
+        return best
+
+    def is_taken(self, call_id: str | None) -> bool:
+        return call_id in self.asked and self.asked[call_id].is_taken
+
+    def abandon(self, conversation: Conversation) -> None:
+        """Stop waiting for a conversation's results: it has moved on without them."""
+        self.asked = {id: a for id, a in self.asked.items() if a.conversation is not conversation}
+
+    def _start(self) -> Conversation:
+        conversation = Conversation(self._count, self._loops.fresh())
+        self._count += 1
+        self._recent.append(conversation)
+        if len(self._recent) > _MOST_CONVERSATIONS:
+            del self._recent[0]
+        return conversation
+
+
+def _equal(first: object, second: object) -> bool:
+    try:
+        return bool(first == second)
+    except Exception:  # an array among the arguments has no truth value
+        return False
+
+
+def _changes(last: Request, request: Request, form: Format) -> list[str]:
+    changed = ["model"] if last.model != request.model else []
+    if request.continues is None:
+        if last.tools != request.tools and not form.means_the_same(last.tools, request.tools):
+            changed.append("tools")
+        if last.system != request.system and not form.means_the_same(last.system, request.system):
+            changed.append("system")
+    return changed
+
+
+def _in_short(message: Any, form: Format) -> str:
+    parts = [form.text(message)]
+    parts += [f"[calls {use.name}]" for use in form.tool_uses(message)]
+    for result in form.tool_results(message):
+        text = result.content if isinstance(result.content, str) else ""
+        text = text or form.text({"content": result.content})
+        parts.append(f"[{'error' if result.is_error else 'result'}] {text[:_SUMMARY_CHARACTERS]}")
+    whole = " ".join(part for part in parts if part)
+    if len(whole) > _SUMMARY_CHARACTERS:
+        # Cut between words: half a credential would no longer be recognised and scrubbed.
+        whole = whole[:_SUMMARY_CHARACTERS].rstrip(_TOKEN_CHARACTERS) + "…"
+    return f"{message.get('role', 'tool')}: {whole}"
+
+
+_TOKEN_CHARACTERS = "".join(map(chr, range(33, 127)))

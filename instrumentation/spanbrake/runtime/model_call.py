@@ -1,0 +1,377 @@
+"""The path of one model request: gate, span, recovery, record."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from time import monotonic, time_ns
+
+from opentelemetry import trace
+
+from spanbrake.guard.budget import Hold, Spent
+from spanbrake.guard.classify import Diagnosis
+from spanbrake.guard.failures import FailureRecord, describe_error
+from spanbrake.guard.recovery import Setback
+from spanbrake.runtime.conversation import Asked
+from spanbrake.runtime.exchange import Reply, Request
+from spanbrake.runtime.intake import Intake, size_of, take_in
+from spanbrake.runtime.recover import recover, settle_overdue
+from spanbrake.runtime.run import run_for_call
+from spanbrake.runtime.steps import Steps, sleep
+from spanbrake.tracing import marks as mark
+from spanbrake.tracing.dialects import open_span_of
+from spanbrake.tracing.prices import Cost
+from spanbrake.tracing.usage import Usage, usage_attributes
+from spanbrake_exporter import attributes as attr
+from spanbrake_exporter.faults import report_fault
+
+_LONGEST_WAIT_FOR_BUDGET = 600.0  # the SDKs' own timeout for a request
+_UNSTATED_MAX_TOKENS = 32_000
+
+
+class ModelCall:
+    """``admit``, then ``start``, then exactly one of ``finish`` and ``fail``.
+
+    Only ``admit`` raises, and only ``Stopped``.
+    """
+
+    span: trace.Span = trace.INVALID_SPAN
+    intake: Intake | None = None
+    turn = 0
+    _hold: Hold | None = None
+    outcome: str | None = None
+    _outer: trace.Span | None = None
+    owns_span = _has_ended = False
+    _attempt = 0
+    _failure: tuple[BaseException, FailureRecord] | None = None
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.run = run_for_call(request)
+        self.model = request.model
+        self.started = monotonic()
+
+    def admit(self) -> Steps[None]:
+        run, request = self.run, self.request
+        if run.root.stop is not None:
+            raise run.stop_error()
+        # Before the SDK starts its span, the current one may be another library's for this call.
+        self._outer = open_span_of("model")
+        try:
+            if request.format is not None:
+                self.intake = take_in(run, request, request.format)
+        except Exception:
+            report_fault("read a request")
+        try:
+            if run.overdue is not None or run.parent is not None:
+                yield from settle_overdue(run)
+            if run.limited:
+                yield from self._reserve()
+            if run.root.stop is not None:
+                raise run.stop_error()
+        except BaseException:
+            self._release()
+            raise
+        run.last_call_began = time_ns()
+        self._enter_run()
+
+    def report(self, reply: Reply, *, start_time: int | None = None) -> None:
+        """Record a call that is over, and that it is too late to refuse."""
+        self._enter_run()
+        self.start(start_time=start_time)
+        self.finish(reply)
+
+    def start(self, span: trace.Span | None = None, *, start_time: int | None = None) -> None:
+        """Add to the SDK's ``span`` or another library's if there is one, or else start ours."""
+        run, request = self.run, self.request
+        self.started = monotonic()
+        marks = {**run.labels, attr.TURN: self.turn}
+        try:
+            if span is None or not span.is_recording():
+                span = self._outer
+            elif self._outer is not None:
+                self._outer.set_attribute(attr.DUPLICATE, True)
+            if span is not None:
+                self.span = span
+                span.set_attributes({**marks, attr.OPERATION: "chat"})
+                return
+            marks[attr.OPERATION] = "chat"
+            marks[attr.PROVIDER] = request.provider or "_OTHER"
+            marks[attr.REQUEST_MODEL] = request.model
+            if request.max_tokens is not None:
+                marks[attr.REQUEST_MAX_TOKENS] = request.max_tokens
+            if request.stream:
+                marks[attr.REQUEST_STREAM] = True
+            self.span = run.setup.start_span(
+                f"chat {request.model}", marks, kind=trace.SpanKind.CLIENT, start_time=start_time
+            )
+            self.owns_span = True
+        except Exception:
+            report_fault("start a model span")
+
+    @property
+    def recovers(self) -> bool:
+        """Whether retries are ours to make. The SDK must then make none: there is one cap."""
+        return self.run.rules.recovery is not None
+
+    def recover(
+        self, error: Exception, *, is_retryable: bool | None = None, max_retries: int | None = None
+    ) -> Steps[bool]:
+        """True if the request is to be sent again, to ``self.model``.
+
+        ``is_retryable`` is the SDK's own view, which heeds what the server says.
+        """
+        run = self.run
+        diagnosis = run.diagnose(error)
+        record = self._record(error, diagnosis)
+        self._attempt += 1
+        fallback = run.rules.fallback_model
+        setback = Setback(
+            type="transient" if is_retryable else diagnosis.type,
+            tool=None,
+            attempt=self._attempt,
+            can_retry=is_retryable is not False or diagnosis.type != "transient",
+            has_fallback=fallback not in (None, self.model) and self._may_use(fallback),
+            retry_after=diagnosis.retry_after,
+            max_retries=max_retries,
+            error=error,
+        )
+        context = trace.set_span_in_context(self.span)
+        action = yield from recover(run, record, setback, context, incident=record.error_type)
+        if action == "fallback" and fallback is not None:
+            self.model = fallback
+        return action in ("retry", "fallback")
+
+    def finish(self, reply: Reply, *, problem: tuple[str, str, str] | None = None) -> None:
+        """``problem`` is the type, code and text of an error that came inside the reply."""
+        self._end(reply, None, problem)
+
+    def fail(self, error: BaseException, reply: Reply | None = None) -> None:
+        """``reply`` is whatever had arrived, and been paid for, by then."""
+        self._end(reply or Reply(), error, None)
+
+    def _end(
+        self, reply: Reply, error: BaseException | None, problem: tuple[str, str, str] | None
+    ) -> None:
+        with self.run.lock:
+            if self._has_ended:
+                return
+            self._has_ended = True
+        try:
+            cost = self._account(reply)
+            outcome, record = self._judge(reply, error, problem)
+            self.outcome = outcome
+            self.run.ending = outcome if record is not None else None
+            if self.span.is_recording():
+                self._write(reply, cost, outcome, record)
+            self._measure(reply, cost, "cancelled" if outcome == "cancelled" else None, record)
+        except Exception:
+            report_fault("record a reply")
+        finally:
+            self._release()
+            if self.owns_span:
+                self.span.end()
+            self._leave_run()
+
+    def _reserve(self) -> Steps[None]:
+        """Wait while the calls in flight could use up the budget: they seldom do."""
+        run, request = self.run, self.request
+        unpriced = None if self._is_priced(request.model) else request.model
+        hold = Hold(self._most, threading.get_ident(), _current_task())
+        deadline, delay = monotonic() + _LONGEST_WAIT_FOR_BUDGET, 0.002
+        while run.root.stop is None:
+            with run.lock:
+                spent = run.check_budget(model_call=True, unpriced_model=unpriced)
+                full = [ledger for ledger, hard in run.limited if hard and ledger.is_reserved()]
+                ahead = {other for ledger in full for other in ledger.holds}
+                mine = {other for other in ahead if _waits_on(hold, other, request.is_async)}
+                # A stream that this very code holds open cannot end while we wait. One is let
+                # pass, since a tool may call a model in the middle of a reply.
+                if spent is None and ahead == mine and len(mine) <= 1:
+                    self._hold, self.turn = hold, run.count_turn()
+                    for ledger, _ in run.limited:
+                        ledger.holds += (hold,)
+                    return
+            if spent is None and (ahead == mine or monotonic() > deadline):
+                spent = Spent("reserved", "Replies that are still unread could use up the budget.")
+            if spent is not None:
+                run.halt_for_budget(spent, conversation=self.intake and self.intake.conversation)
+            else:
+                yield sleep(delay := min(delay * 2, 0.1))
+
+    def _is_priced(self, model: str) -> bool:
+        run = self.run
+        if all(ledger.limits and ledger.limits.budget_usd is None for ledger, _ in run.limited):
+            return True  # nothing depends on it
+        return run.recorder.prices.knows(self.request.provider, model)
+
+    def _may_use(self, model: str | None) -> bool:
+        return model is not None and self._is_priced(model)
+
+    def _most(self) -> tuple[float, int]:
+        request = self.request
+        # A token is seldom under three bytes. The margin covers the prompt that tools add.
+        tokens_in = size_of([request.system, request.tools, list(request.messages)]) // 2 + 1000
+        if request.continues is not None and self.intake is not None:
+            tokens_in += self.intake.conversation.context_tokens
+        usage = Usage(tokens_in, request.max_tokens or _UNSTATED_MAX_TOKENS, 0, tokens_in)
+        cost = self.run.recorder.prices.cost(request.provider, request.model, usage)
+        return 0.0 if cost is None else cost.total, usage.input + usage.output
+
+    def _release(self) -> None:
+        hold, self._hold = self._hold, None
+        if self.intake is not None:
+            self.intake.conversation.is_waiting = False
+        if hold is not None:
+            with self.run.lock:
+                for ledger, _ in self.run.limited:
+                    ledger.holds = tuple(other for other in ledger.holds if other is not hold)
+
+    def _enter_run(self) -> None:
+        run = self.run
+        self.turn = self.turn or run.count_turn()
+        run.provider = self.request.provider
+        with run.lock:
+            for owner in run.lineage():
+                owner.open_calls += 1
+
+    def _leave_run(self) -> None:
+        for owner in self.run.lineage():
+            with owner.lock:
+                owner.open_calls -= 1
+                finish = None if owner.open_calls else owner.when_idle
+                owner.when_idle = owner.when_idle if finish is None else None
+            if finish is not None:
+                finish()
+
+    def _account(self, reply: Reply) -> Cost | None:
+        run, provider, usage = self.run, self.request.provider, reply.usage
+        cost = None
+        if usage is not None:
+            names = [reply.model or self.model, self.model]
+            if provider == "aws.bedrock":  # only the request says which region's price applies
+                names.reverse()
+            prices = run.recorder.prices
+            cost = prices.cost(provider, names[0], usage) or prices.cost(provider, names[1], usage)
+            run.add_usage(names[0], usage, cost)
+        if reply.id is not None:
+            run.response_ids.append(reply.id)
+        if reply.text and not reply.tool_uses and not run.output_is_set:
+            run.output = reply.text
+        if self.intake is not None and reply.message is not None:
+            conversation, total = self.intake.conversation, 0.0 if cost is None else cost.total
+            with run.lock:
+                conversation.reply, conversation.reply_cost = reply, total
+                conversation.context_tokens = usage.input + usage.output if usage else 0
+                conversation.detector.new_turn()
+                for use in reply.tool_uses:
+                    share = total / len(reply.tool_uses)
+                    run.conversations.expect(Asked(use, conversation, self.turn, time_ns(), share))
+        return cost
+
+    def _judge(
+        self, reply: Reply, error: BaseException | None, problem: tuple[str, str, str] | None
+    ) -> tuple[str | None, FailureRecord | None]:
+        if isinstance(error, Exception):
+            return "failed", self._record(error, self.run.diagnose(error))
+        if error is not None:
+            return "cancelled", None
+        if problem is not None:
+            kind, code, text = problem
+            return "failed", self._fail(kind, f"broke off with {code}", code, text)
+        if (why := reply.finish_reason) in mark.BAD_ENDINGS:
+            kind = mark.ending_failure_type(why)
+            return mark.BAD_ENDINGS[why], self._fail(kind, f"ended with {why}", why, "")
+        return "unfinished" if reply.is_partial else None, None
+
+    def _record(self, error: Exception, diagnosis: Diagnosis) -> FailureRecord:
+        if self._failure is None or self._failure[0] is not error:
+            name = type(error).__name__
+            status = f" (HTTP {diagnosis.status})" if diagnosis.status else ""
+            what = f"failed with {name}{status}"
+            self._failure = (error, self._fail(diagnosis.type, what, name, describe_error(error)))
+        return self._failure[1]
+
+    def _fail(self, kind: str, what: str, code: str, text: str) -> FailureRecord:
+        conversation = None if self.intake is None else self.intake.conversation
+        reason = f"The call to {self.model} {what}."
+        return self.run.fail(kind, reason, code, message=text, conversation=conversation)
+
+    def _write(
+        self, reply: Reply, cost: Cost | None, outcome: str | None, record: FailureRecord | None
+    ) -> None:
+        # In order of worth: under a tight attribute limit it is the last that are dropped.
+        marks: mark.Marks = {} if reply.usage is None else usage_attributes(reply.usage, cost)
+        if reply.model:
+            marks[attr.RESPONSE_MODEL] = reply.model
+        if reply.id:
+            marks[attr.RESPONSE_ID] = reply.id
+        if reply.finish_reason:
+            marks[attr.FINISH_REASONS] = (reply.finish_reason,)
+        if reply.is_partial:
+            marks[attr.USAGE_PARTIAL] = True
+        if reply.first_chunk_seconds is not None:
+            marks[attr.TIME_TO_FIRST_CHUNK] = reply.first_chunk_seconds
+        if outcome is not None:
+            marks[attr.OUTCOME] = outcome
+        intake, recorder = self.intake, self.run.recorder
+        if intake is not None:
+            marks.update(intake.marks)
+            # A span that is a trace to itself cannot lean on the ones before it.
+            trace_id = self.span.get_span_context().trace_id
+            is_whole = intake.conversation.trace_id != trace_id or recorder.full_history
+            intake.conversation.trace_id = trace_id
+            if intake.offset and (not is_whole or self.request.continues is not None):
+                marks[attr.INPUT_OFFSET] = intake.offset
+            if record is None and intake.failure is not None:
+                marks.update(mark.failure_marks(intake.failure))
+                recorder.add_failure_content(self.span, intake.failure)
+        self.span.set_attributes(marks)
+        if record is not None:
+            recorder.add_failure(self.span, record)
+        if intake is not None and recorder.wants_content(failed=record is not None):
+            self._write_content(intake, reply, is_whole)
+
+    def _write_content(self, intake: Intake, reply: Reply, is_whole: bool) -> None:
+        request, form = self.request, self.request.format
+        assert form is not None
+        messages = request.messages if is_whole else intake.new
+        content: mark.Marks = {attr.INPUT_MESSAGES: [form.to_genai(one) for one in messages]}
+        if reply.message is not None:
+            answer = {
+                **form.to_genai(reply.message),
+                "finish_reason": reply.finish_reason or "error",
+            }
+            content[attr.OUTPUT_MESSAGES] = [answer]
+        if request.system and (is_whole or "system" in intake.changed):
+            content[attr.SYSTEM_INSTRUCTIONS] = form.system_to_genai(request.system)
+        if request.tools and (is_whole or "tools" in intake.changed):
+            content[attr.TOOL_DEFINITIONS] = form.tools_to_genai(request.tools)
+        self.run.recorder.add_content(self.span, content)
+
+    def _measure(
+        self, reply: Reply, cost: Cost | None, ending: str | None, record: FailureRecord | None
+    ) -> None:
+        if (meters := self.run.recorder.meters) is not None:
+            meters.model_call(
+                self.run.name,
+                self.request.provider,
+                self.model,
+                reply.usage,
+                None if cost is None else cost.total,
+                monotonic() - self.started,
+                ending if record is None else record.error_type,
+                reply.first_chunk_seconds,
+            )
+
+
+def _current_task() -> object:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
+def _waits_on(waiter: Hold, holder: Hold, is_async: bool) -> bool:
+    """Whether the holder cannot go on while the waiter waits."""
+    return waiter.task is holder.task if is_async else waiter.thread == holder.thread

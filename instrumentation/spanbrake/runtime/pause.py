@@ -1,0 +1,85 @@
+"""Pause a run for a person: the one way, for approvals and for escalation."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from spanbrake.guard.failures import FailureRecord
+from spanbrake.runtime.run import RunState
+from spanbrake.runtime.steps import Steps
+from spanbrake_exporter import attributes as attr
+from spanbrake_exporter.content import to_text
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+
+    from spanbrake.approvals import Approvals, Decision
+
+
+def approvals_of(run: RunState) -> Approvals:
+    from spanbrake.approvals import Approvals
+
+    return run.rules.approvals or run.setup.approvals or Approvals()
+
+
+def ask(
+    run: RunState,
+    context: Context | None,
+    *,
+    reason: str,
+    tool: str | None,
+    arguments: object,
+    shown: Mapping[str, Any] | None = None,
+    failure: FailureRecord | None = None,
+    choices: tuple[str, ...] = (),
+) -> Steps[Decision]:
+    """An approval, or an escalation if there is a ``failure``."""
+    from spanbrake.approvals import Question
+
+    kind = "approval" if failure is None else "escalation"
+    labels = {**run.labels, attr.KIND: "pause", attr.PAUSE_REASON: kind}
+    span = run.setup.start_span(f"await_{kind}", labels, context=context)
+    has_detail = failure is not None and failure.message and run.recorder.capture != "off"
+    question = Question(
+        kind=kind,  # type: ignore[arg-type]
+        run_id=run.id or "",
+        trace_id=span.get_span_context().trace_id,
+        span_id=span.get_span_context().span_id,
+        session_id=None if run.session is None else run.session.id,
+        agent=run.name,
+        tool=tool,
+        turn=run.turn,
+        cost_usd=run.root.ledger.cost_usd,
+        reason=reason,
+        failure_type=None if failure is None else failure.type,
+        call_key=json.dumps(json.loads(to_text([tool, arguments])), sort_keys=True).encode(),
+        shown=shown or {},
+        detail=run.recorder.scrubber.text(failure.message, 2000)
+        if failure and has_detail
+        else None,
+        choices=choices,
+        resumed=run.root.is_resumed,
+    )
+    approvals, home = approvals_of(run), run.setup.home
+    with run.lock:
+        for ledger in run.ledgers:
+            ledger.pause()
+    try:
+        decision: Decision = yield (
+            lambda: approvals.ask(question, home=home),
+            lambda: approvals.aask(question, home=home),
+        )
+        span.set_attribute(attr.PAUSE_DECISION, decision.choice or decision.reason)
+        if decision.request_id:
+            span.set_attribute(attr.PAUSE_ID, decision.request_id)
+        return decision
+    except BaseException:
+        span.set_attribute(attr.OUTCOME, "cancelled")
+        raise
+    finally:
+        with run.lock:
+            for ledger in run.ledgers:
+                ledger.resume()
+        span.end()

@@ -1,0 +1,82 @@
+"""How much is recorded, and where it goes: shared by the guard and the span processor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from opentelemetry.trace import Span, Status, StatusCode
+
+from spanbrake.guard.failures import FailureRecord
+from spanbrake.guard.loops import LoopDetector
+from spanbrake.tracing import marks as mark
+from spanbrake.tracing.marks import Marks
+from spanbrake.tracing.metrics import Metrics
+from spanbrake.tracing.prices import Prices
+from spanbrake.tracing.sdk import value_length_limit
+from spanbrake_exporter import attributes as attr
+from spanbrake_exporter.content import Scrubber
+from spanbrake_exporter.faults import report_fault
+
+CONTENT_LIMIT = 250_000  # characters in one attribute
+
+
+@dataclass(slots=True)
+class Recorder:
+    capture: str = "off"
+    full_history: bool = False
+    environment: str = "dev"
+    prices: Prices = field(default_factory=lambda: Prices(None))
+    loops: LoopDetector = field(default_factory=LoopDetector)
+    scrubber: Scrubber = field(default_factory=Scrubber)
+    metrics: Metrics | None = None
+    on_failure: Callable[[FailureRecord], object] | None = None
+    attach: Callable[[Span, Marks], None] | None = None
+    """Set when content is meant for some destinations only, and so must stay off the span."""
+
+    @property
+    def meters(self) -> Metrics | None:
+        """The metrics, if anything would collect them."""
+        return self.metrics if self.metrics is not None and self.metrics.on else None
+
+    def wants_content(self, *, failed: bool) -> bool:
+        return self.capture == "all" or (failed and self.capture == "failures")
+
+    def limit(self, span: Span) -> int:
+        cut_at = value_length_limit(span)
+        return CONTENT_LIMIT if cut_at is None else min(cut_at, CONTENT_LIMIT)
+
+    def add_content(self, span: Span, values: Marks) -> None:
+        """Scrub values and write them as JSON. The caller has checked the capture level."""
+        limit = self.limit(span)
+        self._write(span, {key: self.scrubber.json(value, limit) for key, value in values.items()})
+
+    def add_failure(self, span: Span, record: FailureRecord, *, content: bool = True) -> None:
+        """Mark a span as failed, with as much of the record as the capture level allows."""
+        span.set_attributes({attr.ERROR_TYPE: record.error_type, **mark.failure_marks(record)})
+        span.set_status(Status(StatusCode.ERROR, record.reason))
+        if content:
+            self.add_failure_content(span, record)
+
+    def add_failure_content(self, span: Span, record: FailureRecord) -> None:
+        if self.capture != "off":
+            self._write(span, mark.failure_content(record, self.scrubber, self.limit(span)))
+
+    def announce(
+        self, record: FailureRecord, callback: Callable[[FailureRecord], object] | None = None
+    ) -> None:
+        """Count a failure and hand it to the application's callbacks."""
+        if (meters := self.meters) is not None:
+            meters.failure(record.agent, record.type)
+        for listener in (callback, self.on_failure):
+            try:
+                if listener is not None:
+                    listener(record)
+            except Exception:
+                report_fault("call on_failure")
+
+    def _write(self, span: Span, content: Marks) -> None:
+        if self.attach is None:
+            span.set_attributes(content)
+        else:
+            self.attach(span, content)
