@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+import spanbrake
 from spanbrake_exporter.faults import forget_warnings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,4 +21,5 @@ def home(monkeypatch, tmp_path):
     monkeypatch.setenv("SPANBRAKE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("SPANBRAKE_STRICT", "1")
     forget_warnings()
-    return tmp_path / "home"
+    yield tmp_path / "home"
+    spanbrake.shutdown()
