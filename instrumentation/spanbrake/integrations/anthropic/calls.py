@@ -9,10 +9,10 @@ from opentelemetry import trace
 
 from spanbrake.integrations.anthropic.events import assemble
 from spanbrake.integrations.anthropic.messages import FORMAT, read_reply
-from spanbrake.integrations.body import Body, parse_json, server_sent_events
+from spanbrake.integrations.body import Body, server_sent_events
+from spanbrake.integrations.receipt import Ending, Receipt
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake_exporter.faults import report_fault
 
 
 def read_request(client: object, body: Mapping[str, Any], *, is_async: bool) -> Request:
@@ -47,99 +47,36 @@ def provider_of(client: object) -> str:
     return _providers[kind]
 
 
-class Receipt:
-    """Ends a model call with whatever the SDK returned, now or when its body has been read."""
-
+class MessageReceipt(Receipt):
     def __init__(
         self,
         call: ModelCall,
         client: Any,
         decode_frames: Callable[[Any, list[bytes]], Iterable[Any]],
-        after: Callable[[], None],
+        held: HeldSpan | None,
     ) -> None:
-        self._call, self._client, self._decode_frames, self._after = (
-            call,
-            client,
-            decode_frames,
-            after,
-        )
-        self._content_type = ""
+        super().__init__(call, client)
+        self._decode_frames, self._held = decode_frames, held
 
-    def take(self, result: Any) -> None:
-        try:
-            response = _response_of(result)
-            if response is None:
-                self._end(self._reply(as_json(result)))
-            elif response.is_closed and not self._call.request.stream:
-                self._end(self._reply(parse_json(response.content)))
-            else:
-                self._content_type = response.headers.get("content-type", "")
-                Body(self._read).watch(response)
-        except Exception:
-            self._end(Reply())
-            report_fault("read a reply")
+    def read_whole(self, message: dict[str, Any]) -> Ending:
+        return self._locate(read_reply(message)), None
 
-    def fail(self, error: BaseException, message: Any = None) -> None:
-        """``message`` is a reply that arrived, but that the SDK could not parse as asked."""
-        try:
-            self._call.fail(error, None if message is None else self._reply(as_json(message)))
-        finally:
-            self._after()
+    def read_stream(self, body: Body) -> Ending:
+        if "amazon.eventstream" in self.content_type:
+            events = self._decode_frames(self.client, body.chunks)
+        else:
+            events = server_sent_events(b"".join(body.chunks))
+        reply, problem = assemble(events, read_to_end=body.was_read)
+        return self._locate(reply), problem
 
-    def _read(self, body: Body) -> None:
-        reply, problem = Reply(is_partial=True), None
-        try:
-            if not self._call.request.stream:
-                message = parse_json(b"".join(body.chunks))
-                reply = self._reply(message) if message else reply
-            elif body.chunks or body.was_read:
-                if "amazon.eventstream" in self._content_type:
-                    events = self._decode_frames(self._client, body.chunks)
-                else:
-                    events = server_sent_events(b"".join(body.chunks))
-                reply, problem = assemble(events, read_to_end=body.was_read)
-                self._locate(reply)
-                if body.first_chunk_at is not None:
-                    reply.first_chunk_seconds = body.first_chunk_at - self._call.started
-        finally:
-            if body.error is not None and problem is None:
-                self._call.fail(body.error, reply)
-            self._call.finish(reply, problem=problem)
-            self._after()
-
-    def _reply(self, message: Any) -> Reply:
-        return self._locate(read_reply(message)) if isinstance(message, dict) else Reply()
+    def ended(self, *, has_raised: bool) -> None:
+        if self._held is not None:  # the SDK ends its span itself when it raises
+            self._held.release(end=not has_raised, is_clean=self.call.outcome is None)
 
     def _locate(self, reply: Reply) -> Reply:
-        if reply.usage is not None and self._call.request.provider == "gcp.vertex_ai":
-            reply.usage.region = getattr(self._client, "region", None)
+        if reply.usage is not None and self.call.request.provider == "gcp.vertex_ai":
+            reply.usage.region = getattr(self.client, "region", None)
         return reply
-
-    def _end(self, reply: Reply) -> None:
-        self._call.finish(reply)
-        self._after()
-
-
-def _response_of(result: Any) -> Any:
-    if hasattr(type(result), "__pydantic_fields__"):
-        return None
-    return getattr(result, "http_response", None) or getattr(result, "response", result)
-
-
-def as_json(value: Any) -> Any:
-    """A copy of one of the SDK's models as JSON values. Four times as fast as ``to_dict()``."""
-    kind = type(value)
-    if kind is list:
-        return [as_json(item) for item in value]
-    if kind is not dict:
-        if not hasattr(kind, "__pydantic_fields__"):
-            return value
-        value = value.__dict__ | extra if (extra := value.__pydantic_extra__) else value.__dict__
-    return {
-        key: item if type(item) in (str, int) else as_json(item)
-        for key, item in value.items()
-        if item is not None or kind is dict
-    }
 
 
 class HeldSpan(trace.Span):

@@ -10,9 +10,7 @@ import orjson
 
 from spanbrake.guard.classify import classify_code
 from spanbrake.integrations.anthropic.messages import read_reply
-from spanbrake.runtime.exchange import Reply
-
-Problem = tuple[str, str, str]
+from spanbrake.integrations.receipt import INCOMPLETE_STREAM, Ending
 
 _DELTA_FIELDS = {
     "text_delta": ("text", "text"),
@@ -22,7 +20,7 @@ _DELTA_FIELDS = {
 }
 
 
-def assemble(events: Iterable[Any], *, read_to_end: bool) -> tuple[Reply, Problem | None]:
+def assemble(events: Iterable[Any], *, read_to_end: bool) -> Ending:
     message: dict[str, Any] = {}
     blocks: dict[int, dict[str, Any]] = {}
     pieces: dict[tuple[int, str], list[str]] = {}
@@ -51,7 +49,7 @@ def assemble(events: Iterable[Any], *, read_to_end: bool) -> tuple[Reply, Proble
     reply = read_reply({**message, "content": [*(message.get("content") or ()), *blocks.values()]})
     reply.is_partial = not is_final
     if problem is None and read_to_end and not is_closed and not is_final:
-        problem = ("transient", "incomplete_stream", "The stream ended before its last event.")
+        problem = INCOMPLETE_STREAM
     return reply, problem
 
 
