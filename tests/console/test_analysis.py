@@ -80,6 +80,12 @@ def test_a_call_that_failed_unbilled_hands_its_results_to_the_next(explain):
         assert found.turns[2].results == {"fetch": 4000}
 
 
+def test_a_run_that_joins_a_conversation_midway_does_not_blame_the_instructions(explain):
+    run = Recording()
+    run.model(9000, 0, results=[("fetch", 1000)], more={attr.INPUT_OFFSET: 12})
+    assert causes(explain(run.end()).by_cause).keys() == {"earlier", "fetch"}
+
+
 def test_another_librarys_spans_are_explained_from_the_tools_between_them(explain):
     run = Recording(declared=False)
     plain = dict.fromkeys([attr.INPUT_OFFSET, attr.INPUT_OTHER_BYTES, attr.COST_INPUT])

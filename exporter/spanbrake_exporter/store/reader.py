@@ -19,7 +19,8 @@ from spanbrake_exporter.store.records import Failure, Filters, Run, Session, Spa
 # It is longer than the default wait for a person.
 _SILENCE_SECONDS = 6 * 3600
 _OUTCOME = "CASE outcome WHEN 'running' THEN unfinished(writer, written) ELSE outcome END"
-_AGENT = "CASE agent WHEN '' THEN service ELSE agent END"
+_AGENT = """CASE WHEN agent != '' THEN agent
+    WHEN service = '' OR service GLOB 'unknown_service*' THEN 'unnamed' ELSE service END"""
 _COMPUTED = {"outcome": _OUTCOME, "agent": _AGENT}
 _RUN = ", ".join(_COMPUTED.get(name, f"runs.{name}") for name in Run._fields)
 _CONDITIONS = {

@@ -27,6 +27,7 @@ class Cause(NamedTuple):
 
 PROMPT = Cause("prompt")  # system prompt, tool definitions and people's messages
 REPLIES = Cause("replies")  # the model's own earlier output, read again
+EARLIER = Cause("earlier")  # the conversation before the run's first call in it
 COMPACTED = Cause("compacted")
 SERVER_TOOLS = Cause("server_tools")
 OUTPUT = Cause("output")
@@ -42,6 +43,7 @@ class Added:
     results: list[tuple[str, float]] = field(default_factory=list)  # tool and bytes
     other_bytes: float = 0
     changed: list[str] = field(default_factory=list)
+    offset: int = 0  # the messages before these
 
     def by_cause(self) -> Shares:
         sizes: Shares = defaultdict(float)
@@ -104,7 +106,7 @@ class Conversation:
         growth = size - self.prompt.tokens
         self.compacted, self.earlier_passes = False, {}
         if not self.prompt.tokens or "history" in added.changed:
-            self._restart(size, new)
+            self._restart(size, new, EARLIER if added.offset else PROMPT)
         elif added.changed:
             self._reshape(size, new)
         elif earlier and growth < sum(new.values()) * _FEWEST_TOKENS_PER_BYTE:
@@ -122,13 +124,13 @@ class Conversation:
             self.earlier_passes = scaled(self.prompt.whole(), earlier)
         self._reply = span.number(attr.OUTPUT_TOKENS)
 
-    def _restart(self, size: float, new: Shares) -> None:
+    def _restart(self, size: float, new: Shares, opening: Cause) -> None:
         history = self._estimate(new, size)
         # After an edit, messages that are not results include what is left of the replies.
         replies = self.prompt.whole().get(REPLIES, 0) + self._reply
         history[REPLIES] = min(history.pop(PROMPT, 0), replies)
         self._opening = size - sum(history.values())
-        self.prompt = Prompt({PROMPT: self._opening}, history)
+        self.prompt = Prompt({opening: self._opening}, history)
 
     def _grow(self, growth: float, new: Shares, *, server_tools: bool = False) -> None:
         # Not all of a reply need come back, so the new messages get at least their least size.

@@ -24,6 +24,7 @@ READ_FACTOR, WRITE_FACTOR, _OUTPUT_FACTOR = 0.1, 1.25, 5.0
 _CAUSE_LABELS = {
     "prompt": "instructions and user messages",
     "replies": "earlier replies, read again",
+    "earlier": "the conversation before this run",
     "compacted": "compacted history",
     "server_tools": "server tools",
     "output": "model output",
@@ -34,7 +35,7 @@ _CAUSE_LABELS = {
 @dataclass(slots=True)
 class Part:
     """A share of a cost. ``kind`` is tool, model or agent with a ``name``, or one of the causes
-    prompt, replies, compacted, server_tools, output and unknown."""
+    prompt, replies, earlier, compacted, server_tools, output and unknown."""
 
     kind: str
     name: str
@@ -141,11 +142,13 @@ def _added(span: Span, tools_since: list[Span], thread: _Thread) -> Added:
     if not span.count(attr.INPUT_TOKENS):
         return Added()
     # A call that failed unbilled leaves its new messages to the one that follows.
+    first = max(0, min(thread.unbilled, default=offset))
     waiting, thread.unbilled = thread.unbilled.values(), {}
     return Added(
         [result for one in waiting for result in one.results],
         sum(one.other_bytes for one in waiting),
         list(dict.fromkeys(part for one in waiting for part in one.changed)),
+        first,
     )
 
 

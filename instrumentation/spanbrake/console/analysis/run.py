@@ -20,6 +20,7 @@ _CHANGES = {
 }
 _NOTABLE = 0.1  # the share of a run's cost or time that is worth a finding
 _SHORTEST_CACHED_PROMPT = 4096  # tokens; the most that any Claude model asks for
+_NOTABLE_SECONDS = 0.15
 _LARGE_BYTES = 4000
 _MOST_OF_A_KIND = 3
 
@@ -94,9 +95,10 @@ def _stops(found: Explanation, currency: Currency) -> Iterator[Finding]:
         cost = node.span.number(attr.LOOP_COST)
         spent = f" The repeats cost {currency.format(cost)}." if cost else ""
         why = node.span.text(attr.FAILURE_REASON).rstrip(".")
-        if not why or node.span.text(attr.FAILURE_TYPE) != "loop":
-            why = f"{name}: {node.marks[0].text}"
-        yield Finding("loop", name, f"{why}.{spent}", cost, node.span.id)
+        mark = node.marks[0].text
+        is_record = why and node.span.text(attr.FAILURE_TYPE) == "loop"
+        text = f"L{mark[1:]}: {why}" if is_record else f"L{mark[1:]} in {name}"
+        yield Finding("loop", name, f"{text}.{spent}", cost, node.span.id)
     root = next((n.span for n in reversed(found.nodes) if n.span.attributes.get(attr.ROOT)), None)
     if root and (kind := root.text(attr.FAILURE_TYPE)) and not (kind == "loop" and worst):
         tool, reason = root.text(attr.FAILURE_TOOL), root.text(attr.FAILURE_REASON).rstrip(".")
@@ -162,7 +164,7 @@ def _no_cache(found: Explanation, currency: Currency) -> Iterator[Finding]:
 def _slow_tools(found: Explanation, _: Currency) -> Iterator[Finding]:
     active = found.run.seconds - found.timing.seconds.get("people", 0)
     for tool in found.timing.tools:
-        if not tool.bound or tool.seconds < max(0.05, active * _NOTABLE):
+        if not tool.bound or tool.seconds < max(_NOTABLE_SECONDS, active * _NOTABLE):
             continue
         busy = tool.cpu_seconds / tool.measured_seconds
         took = f"it took {duration(tool.seconds)}"

@@ -69,7 +69,7 @@ def tone_of(outcome: str) -> str:
 def _loop_mark(span: Span) -> Mark:
     stop = span.text(attr.LOOP_ACTION) == "stop"
     if span.attributes.get(attr.LOOP_OBSERVED) or attr.RUN_ID not in span.attributes:
-        action = "would stop" if stop else "would warn"
+        action = "would be stopped" if stop else "noticed"
     else:
         action = "stopped" if stop else "warned"
     kind = span.text(attr.LOOP_KIND).replace("_", " ") or "repeat"

@@ -56,7 +56,7 @@ def listing(run: Run, currency: Currency) -> dict[str, Any]:
     return {
         "id": run.id,
         "trace": run.trace_id,
-        "agent": name(run.agent) or "(unnamed)",
+        "agent": name(run.agent),
         "version": name(run.version),
         "environment": name(run.environment),
         "session": name(run.session),

@@ -19,6 +19,7 @@ from spanbrake.console.analysis.run import Explanation, Finding
 from spanbrake.console.analysis.tree import tone_of
 from spanbrake.console.report.detail import cost_bars, finding_row, name
 from spanbrake.console.text import Currency, local_time, plural
+from spanbrake_exporter.store import Run
 
 _MOST_FINDINGS, _MOST_ROWS, _MOST_PERIODS = 6, 100, 120
 _HOUR_NS = 3600 * 10**9
@@ -28,17 +29,15 @@ class Digest:
     """Findings and causes of cost, added up over the runs that the page holds."""
 
     def __init__(self) -> None:
-        self.runs = 0
         self.causes: Shares = defaultdict(float)
-        self.findings: defaultdict[tuple[str, str], list[tuple[Finding, str]]] = defaultdict(list)
+        self.findings: defaultdict[tuple[str, str], list[tuple[Finding, Run]]] = defaultdict(list)
 
     def add(self, found: Explanation) -> None:
-        self.runs += 1
         for part in found.by_cause:
             self.causes[Cause(part.kind, part.name)] += part.cost_usd
         for finding in found.findings:
             if finding.kind not in ("failure", "loop") or found.run.outcome != "loop":
-                self.findings[finding.kind, finding.subject].append((finding, found.run.id))
+                self.findings[finding.kind, finding.subject].append((finding, found.run))
 
 
 def overview(
@@ -132,10 +131,11 @@ def _top_findings(
             candidates.append((group.lost_usd, finding, group.latest.run_id, group.latest.reason))
     for (kind, _), alike in digest.findings.items():
         if kind != "failure":
-            finding, run_id = max(alike, key=lambda pair: pair[0].cost_usd)
+            finding, run = max(alike, key=lambda pair: pair[0].cost_usd)
             cost = sum(one.cost_usd for one, _ in alike)
-            note = f"Also in {plural(len(alike) - 1, 'other run')} here." if len(alike) > 1 else ""
-            candidates.append((cost, finding, run_id, note))
+            others = f", and {plural(len(alike) - 1, 'other')} here" if len(alike) > 1 else ""
+            note = f"A run of {run.agent}{others}."
+            candidates.append((cost, finding, run.id, note))
     candidates.sort(key=lambda candidate: -candidate[0])
     rows = []
     kinds: Counter[str] = Counter()

@@ -158,7 +158,7 @@ function stepDetails(step, keys) {
 function content(raw) {
   let value;
   try {
-    value = JSON.parse(raw);
+    value = /\d{16}/.test(raw) ? raw : JSON.parse(raw); // parsing would round so long a number
   } catch {
     value = raw;
   }
@@ -167,7 +167,7 @@ function content(raw) {
     return value.map(({ role, parts }) =>
       h(".message", h("span", words(role)), parts.map(part)));
   }
-  return all((item) => item?.type === "text") ? value.map(part) : block(value);
+  return all((item) => item?.type === "text" || typeof item === "string") ? value.map(part) : block(value);
 }
 
 const words = (value) => (typeof value === "string" ? value : "");
