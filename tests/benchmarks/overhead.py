@@ -28,7 +28,7 @@ HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
 sys.path.insert(0, str(HERE.parent))
 
-from overhead_report import report  # noqa: E402
+from overhead_report import progress, report  # noqa: E402
 from overhead_workloads import LONGEST_RUN, WORKLOADS, material  # noqa: E402
 from peers import LIBRARIES, OURS, SHARED_PINS  # noqa: E402
 
@@ -130,11 +130,20 @@ def run_workload(bench, workload, workers, options):
         for name in names:
             results[name].append(measure(name, workload.size))
         names = names[1:] + names[:1]
-    if options.profile and "spanbrake" in names and workload.kind != "set-up":
+        if workload.is_run and workload.size >= 200:
+            names = contenders(names, results)
+    worth_profiling = workload.kind != "set-up" and workload.size != LONGEST_RUN
+    if options.profile and "spanbrake" in names and worth_profiling:
         options.profile.mkdir(parents=True, exist_ok=True)
         path = str(options.profile.resolve() / f"{workload.name}.prof")
         bench.measure("spanbrake", workers("spanbrake"), workload, workload.size, path)
     return dict(results)
+
+
+def contenders(names, results):
+    """Long runs take seconds each, so a peer far behind the best gets one round only."""
+    first = {name: results[name][0]["added"] for name in names if name not in OURS}
+    return [name for name in names if name in OURS or first[name] <= 1.3 * min(first.values())]
 
 
 def run_all(bench, workloads, options):
@@ -148,8 +157,8 @@ def run_all(bench, workloads, options):
                 return started[name]
 
             for workload in group:
-                print(workload.title, file=sys.stderr)
                 if results := run_workload(bench, workload, workers, options):
+                    print(progress(workload, results), file=sys.stderr)
                     yield workload, results
 
 

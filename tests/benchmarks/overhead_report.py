@@ -26,6 +26,11 @@ def report(results):
     )
 
 
+def progress(workload, found):
+    added = (f"{name} {_time(_median(rounds, 'added'))}" for name, rounds in found.items())
+    return f"{workload.title}: {', '.join(added)}"
+
+
 def _table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
