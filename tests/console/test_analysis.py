@@ -193,6 +193,25 @@ def test_time_is_split_once_among_parallel_nested_and_waiting_steps(explain):
     assert kinds(found) == {("cpu_bound", "crunch"), ("waiting", "refund")}
 
 
+def test_a_tool_that_may_have_shared_a_processor_is_not_called_io_bound(explain):
+    run = Recording()
+    run.tool("crunch", {attr.TOOL_CPU_SECONDS: 1.0}, seconds=4)
+    assert kinds(explain(run.end())) == {("slow_tool", "crunch")}
+
+
+def test_a_resumed_run_is_one_run_and_the_wait_is_not_its_time(explain):
+    first, second = Recording(ago=1000), Recording(ago=100)
+    second.id = second.common[attr.RUN_ID] = first.id
+    first.model()
+    second.model()
+    explain(first.end("interrupted"))
+    found = explain(second.end())
+    assert (found.run.outcome, found.run.turns) == ("completed", 2)
+    assert found.run.cost_usd == pytest.approx(first.cost + second.cost)
+    assert found.timing.seconds["resume"] == pytest.approx(899, abs=1)
+    assert analysis.stats().seconds_median == pytest.approx(2)
+
+
 def test_only_repeats_with_an_unchanging_result_and_no_loop_are_cacheable(explain):
     run = Recording()
     for name, results, last in [

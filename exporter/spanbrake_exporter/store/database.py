@@ -22,8 +22,8 @@ _SCHEMA = (
         turns INTEGER, tool_calls INTEGER, input_tokens INTEGER, output_tokens INTEGER,
         cache_read_tokens INTEGER, failures INTEGER, warnings INTEGER, recoveries INTEGER,
         looped INTEGER, paused_seconds REAL, spans INTEGER,
-        summed_cost REAL, root_end_ns INTEGER, named_ns INTEGER, last_outcome TEXT,
-        writer TEXT, written INTEGER)""",
+        summed_cost REAL, model_calls INTEGER, root_end_ns INTEGER, named_ns INTEGER,
+        last_outcome TEXT, writer TEXT, written INTEGER)""",
     "CREATE INDEX runs_by_start ON runs (start_ns)",
     "CREATE INDEX runs_by_written ON runs (written)",
     # data is the OTLP Span message as it came.

@@ -54,6 +54,7 @@ class Summary:
     paused_seconds: float = 0.0
     spans: int = 0
     summed_cost: float = 0.0
+    model_calls: int = 0
     root_end_ns: int = 0  # of the newest root span; a resumed run may have several
     named_ns: int = _NEVER  # the start of the span that gave a trace's run its name
     last_outcome: str = ""  # how the last span of a trace's run ended
@@ -92,9 +93,9 @@ class Summary:
 
     def settle(self) -> None:
         """Work out what depends on all the spans so far."""
-        self.cost_usd = max(
-            self.cost_usd, self.summed_cost
-        )  # the root's total covers spans that were lost
+        # The root's totals cover spans that were lost; the sums cover every part of a resumed run.
+        self.cost_usd = max(self.cost_usd, self.summed_cost)
+        self.turns = max(self.turns, self.model_calls)
         if self.last_outcome and not self.root_end_ns:
             recovered = self.last_outcome == "completed" and self.failures
             self.outcome = "recovered" if recovered else self.last_outcome
@@ -124,7 +125,7 @@ class Summary:
             self.last_outcome = span.text(attr.RUN_OUTCOME) or outcome
 
     def _add_model(self, span: Span) -> None:
-        self.turns += not self.root_end_ns
+        self.model_calls += 1
         self.summed_cost += span.number(attr.COST)
         self.input_tokens += span.count(attr.INPUT_TOKENS)
         self.output_tokens += span.count(attr.OUTPUT_TOKENS)
@@ -135,6 +136,12 @@ class Summary:
         self.cost_usd = max(self.cost_usd, span.number(attr.RUN_COST))
         if span.attributes.get(attr.RUN_COST_INCOMPLETE):
             self.cost_incomplete = True
+        self.turns = max(self.turns, span.count(attr.RUN_TURNS))
+        paused = span.number(attr.RUN_PAUSED_SECONDS)
+        if self.root_end_ns:  # resumed, after a wait
+            self.paused_seconds += paused + max(0, span.start_ns - self.root_end_ns) / 1e9
+        elif paused:  # better than the sum of the pauses, which may overlap
+            self.paused_seconds = paused
         if span.end_ns < self.root_end_ns:
             return
         self.root_end_ns = max(span.end_ns, 1)
@@ -143,10 +150,6 @@ class Summary:
         self.version = span.text(attr.AGENT_VERSION)
         self.session = span.text(attr.SESSION_ID) or self.session
         self.outcome = span.text(attr.RUN_OUTCOME) or ("failed" if span.error else "completed")
-        if attr.RUN_TURNS in span.attributes:
-            self.turns = span.count(attr.RUN_TURNS)
-        if attr.RUN_PAUSED_SECONDS in span.attributes:
-            self.paused_seconds = span.number(attr.RUN_PAUSED_SECONDS)
 
 
 COLUMNS = tuple(column.name for column in fields(Summary))

@@ -28,7 +28,7 @@ _MOST_OF_A_KIND = 3
 @dataclass(slots=True)
 class Finding:
     """Something to act on. ``kind`` is loop, failure, large_result, cache_break, no_cache,
-    cpu_bound, waiting, cacheable or unpriced; ``subject`` is the tool, model or cause."""
+    cpu_bound, waiting, slow_tool, cacheable or unpriced; ``subject`` is a tool, model or cause."""
 
     kind: str
     subject: str
@@ -171,6 +171,12 @@ def _slow_tools(found: Explanation, _: Currency) -> Iterator[Finding]:
         if tool.bound == "cpu":
             text = f"{tool.name} is CPU-bound: {took}, {percent(busy)} of it computing."
             yield Finding("cpu_bound", tool.name, text)
+        elif tool.bound == "mixed":
+            text = (
+                f"{tool.name} computed for {duration(tool.cpu_seconds)} of its"
+                f" {duration(tool.measured_seconds)}, and waited for I/O or a busy processor."
+            )
+            yield Finding("slow_tool", tool.name, text)
         else:
             waiting = f"{percent(1 - busy)} of it waiting (network, disk or a lock)"
             yield Finding("waiting", tool.name, f"{tool.name} is I/O-bound: {took}, {waiting}.")

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 from spanbrake.console.analysis.tree import Node
@@ -14,6 +15,7 @@ TIME_LABELS = {
     "tool": "tools, CPU time not known",
     "retries": "retries",
     "people": "waiting for people",
+    "resume": "waiting to be resumed",
     "other": "your code between steps",
 }
 _BY_KIND = {"model": "model", "tool": "tool", "recovery": "retries", "pause": "people"}
@@ -28,7 +30,7 @@ class ToolTime:
     seconds: float = 0.0
     measured_seconds: float = 0.0  # of the calls whose CPU time is known
     cpu_seconds: float = 0.0
-    bound: str | None = None  # cpu or waiting; None unless most of its time was measured
+    bound: str | None = None  # cpu, waiting or mixed; None unless most of its time was measured
     largest_result_bytes: int = 0
     repeats: int = 0  # calls with the arguments and result of an earlier one, in no loop
     repeat_seconds: float = 0.0
@@ -51,8 +53,9 @@ def timing_of(nodes: list[Node], run_seconds: float) -> Timing:
             seconds["tool_waiting"] += share * (1 - busy)
         elif node.kind in _BY_KIND:
             seconds[_BY_KIND[node.kind]] += share
-    rest = run_seconds - sum(seconds.values())
-    seconds["other"] = rest
+    roots = [node.span for node in nodes if node.span.attributes.get(attr.ROOT)]
+    seconds["resume"] = sum(max(0, b.start_ns - a.end_ns) / 1e9 for a, b in pairwise(roots))
+    seconds["other"] = run_seconds - sum(seconds.values())
     first_tokens = [
         node.span.number(attr.TIME_TO_FIRST_CHUNK)
         for node in nodes
@@ -62,7 +65,7 @@ def timing_of(nodes: list[Node], run_seconds: float) -> Timing:
         {
             key: seconds[key]
             for key in sorted(seconds, key=lambda k: -seconds[k])
-            if seconds[key] > 0
+            if seconds[key] > 1e-6
         },
         median(first_tokens) if first_tokens else None,
         _tools([node for node in nodes if node.kind == "tool"], own),
@@ -132,5 +135,7 @@ def _tools(calls: list[Node], own: dict[Node, float]) -> list[ToolTime]:
             tools[first.label].repeat_seconds += sum(own[node] for node in repeats)
     for tool in tools.values():
         if tool.measured_seconds > tool.seconds / 2:
-            tool.bound = "cpu" if tool.cpu_seconds >= tool.measured_seconds / 2 else "waiting"
+            busy = tool.cpu_seconds / tool.measured_seconds
+            # Between the two, a tool that only computes may just have had to share a processor.
+            tool.bound = "cpu" if busy >= 0.5 else "waiting" if busy <= 0.1 else "mixed"
     return sorted(tools.values(), key=lambda tool: -tool.seconds)

@@ -53,7 +53,7 @@ class Node:
         failure, outcome = span.text(attr.FAILURE_TYPE), span.text(attr.OUTCOME)
         if failure and not (marks and failure in ("loop", "budget")):
             cause = span.text(attr.ERROR_TYPE) or outcome
-            text = f"{failure}: {cause}" if cause and cause != failure else failure
+            text = f"{failure}: {cause}" if cause not in ("", "failed", failure) else failure
             marks.append(Mark("warn" if self.kind == "recovery" else "bad", text))
         elif not marks and (outcome or span.error):
             marks.append(Mark("bad" if span.error else "warn", outcome or "failed"))

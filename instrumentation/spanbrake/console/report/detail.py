@@ -30,6 +30,7 @@ _FINDINGS = {
     "no_cache": ("warn", "No cache"),
     "cpu_bound": ("note", "CPU-bound"),
     "waiting": ("note", "I/O-bound"),
+    "slow_tool": ("note", "Slow tool"),
     "cacheable": ("note", "Cacheable"),
     "unpriced": ("warn", "Unpriced"),
 }
@@ -101,11 +102,10 @@ def detail(found: Explanation, currency: Currency) -> dict[str, Any]:
     left_out = len(found.nodes) - len(nodes)
     note = f"{plural(left_out, 'step')} in the middle of this run left out. " if left_out else ""
     rows = [steps.row(node) for node in nodes]
-    note += "Long values are shortened. " if steps.shortened else ""
     first_token = timing.first_token_seconds
     return {
         "findings": [finding_row(finding) for finding in found.findings],
-        "ticks": [duration(run.seconds * n / 4) if n else "0" for n in range(5)],
+        "ticks": [duration(run.seconds * n / 4) if n else "0" for n in range(4)],
         "keys": list(steps.keys),
         "steps": rows,
         "leftOut": note and f"{note}`spanbrake show {name(run.id)} --json` has everything.",
@@ -144,7 +144,6 @@ class _Steps:
 
     def __init__(self, found: Explanation, currency: Currency) -> None:
         self.keys: dict[str, int] = {}
-        self.shortened = False
         self._run, self._currency = found.run, currency
         self._turns = {turn.span_id: turn for turn in found.turns}
         self._text_left = _TEXT_PER_RUN
@@ -208,5 +207,4 @@ class _Steps:
         self._text_left -= min(most, len(text))
         if len(text) <= most:
             return text
-        self.shortened = True
-        return f"{text[:most]}… ({len(text) - most:,} more characters)"
+        return f"{text[:most]}… ({len(text) - most:,} more characters in `show --json`)"
