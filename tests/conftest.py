@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import spanbrake
+from spanbrake.testing import ScriptedServer, capture_spans
 from spanbrake_exporter.faults import forget_warnings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,3 +24,18 @@ def home(monkeypatch, tmp_path):
     forget_warnings()
     yield tmp_path / "home"
     spanbrake.shutdown()
+
+
+@pytest.fixture
+def api():
+    """A scripted Messages API on loopback."""
+    with ScriptedServer() as server:
+        yield server
+
+
+@pytest.fixture
+def traced():
+    """spanbrake, set up on a provider whose spans the test can read."""
+    with capture_spans() as captured:
+        spanbrake.instrument(tracer_provider=captured.provider)
+        yield captured

@@ -31,6 +31,7 @@ CACHE_WRITE_TOKENS: Final = "gen_ai.usage.cache_write.input_tokens"
 CACHE_WRITE_1H_TOKENS: Final = "anthropic.usage.cache_creation.ephemeral_1h_input_tokens"
 REASONING_TOKENS: Final = "gen_ai.usage.reasoning.output_tokens"
 USAGE_PARTIAL: Final = "spanbrake.usage.partial"  # the reply was not read to its end
+USAGE_ESTIMATED: Final = "spanbrake.usage.estimated"  # the provider reported none
 WEB_SEARCHES: Final = "spanbrake.usage.web_searches"
 # The last prompt's size, where INPUT_TOKENS adds up several passes (compaction, server tools).
 CONTEXT_TOKENS: Final = "spanbrake.usage.context_tokens"
@@ -108,7 +109,7 @@ PAUSE_DECISION: Final = "spanbrake.pause.decision"
 # aborted, truncated, refused, cancelled or interrupted.
 RUN_OUTCOME: Final = "spanbrake.run.outcome"
 RUN_COST: Final = "spanbrake.run.cost_usd"
-RUN_COST_INCOMPLETE: Final = "spanbrake.run.cost_incomplete"  # some call was unpriced
+RUN_COST_INCOMPLETE: Final = "spanbrake.run.cost_incomplete"  # a call was unpriced or estimated
 RUN_TURNS: Final = "spanbrake.run.turns"
 RUN_TOOL_CALLS: Final = "spanbrake.run.tool_calls"
 RUN_INPUT_TOKENS: Final = "spanbrake.run.input_tokens"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 COMMANDS = {
-    "demo": "run a healthy agent and a looping one, with no key or network",
+    "demo": "run three example agents and write their report, with no key or network",
     "runs": "list stored runs",
     "show": "show one run's tree, and where its money and time went",
     "sessions": "list sessions with their totals",

@@ -74,6 +74,7 @@ class Ledger:
         "cost_usd",
         "holds",
         "input_tokens",
+        "is_estimated",
         "largest_call",
         "limits",
         "output_tokens",
@@ -90,6 +91,7 @@ class Ledger:
         self.input_tokens = self.output_tokens = self.cache_read_tokens = 0
         self.turns = self.tool_calls = 0
         self.unpriced_model: str | None = None
+        self.is_estimated = False
         self.largest_call = (0.0, 0)
         self.holds: tuple[Hold, ...] = ()
         self._started = monotonic()
@@ -107,6 +109,10 @@ class Ledger:
         if self.limits is not None:
             dollars, tokens = self.largest_call
             self.largest_call = (max(dollars, cost or 0.0), max(tokens, tokens_in + out))
+
+    @property
+    def cost_is_complete(self) -> bool:
+        return self.unpriced_model is None and not self.is_estimated
 
     def pause(self) -> None:
         if not self._pauses:

@@ -61,8 +61,8 @@ class Run:
 
     @property
     def cost_is_complete(self) -> bool:
-        """False if a model had no known price, so that ``cost_usd`` is too low."""
-        return self._state.ledger.unpriced_model is None
+        """False if a model had no known price, or a call's usage had to be estimated."""
+        return self._state.ledger.cost_is_complete
 
     @property
     def failures(self) -> list[FailureRecord]:
@@ -126,7 +126,8 @@ class Agent:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         assert self._open is not None
         (lifetime, tokens), self._open = self._open, None
-        lifetime.run.is_left_behind = not place.leave(tokens)
+        if not place.leave(tokens):
+            lifetime.run.way_out = lifetime.outside
         lifetime.end(error)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +33,7 @@ def checked(tool: Any) -> Callable[..., Any]:
         awaits = is_async(tool.call)
     else:
         call, awaits = tool, is_async(tool) or inspect.isasyncgenfunction(tool)
-        validate = _validator(tool) if inspect.isroutine(tool) else copy.deepcopy
+        validate = _validator_of(tool)
 
     def run(**arguments: Any) -> Any:
         result = call(**validate(arguments))
@@ -44,6 +44,18 @@ def checked(tool: Any) -> Callable[..., Any]:
         return [item async for item in result] if inspect.isasyncgen(result) else await result
 
     return arun if awaits else run
+
+
+def fits(tool: Any, arguments: Mapping[str, Any]) -> bool:
+    try:
+        _validator_of(tool)(dict(arguments))
+    except InvalidToolCall:
+        return False
+    return True
+
+
+def _validator_of(tool: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    return _validator(tool) if inspect.isroutine(tool) else copy.deepcopy
 
 
 @functools.lru_cache(maxsize=512)

@@ -32,6 +32,8 @@ class Reply:
     message: Any = None
     """In the provider's own form, as a request would carry it."""
     is_partial: bool = False
+    is_estimated: bool = False
+    """The provider reported no usage, so ``usage`` is a guess from the sizes."""
     first_chunk_seconds: float | None = None
 
 
@@ -77,3 +79,5 @@ class Request:
     continues: str | None = None
     """The reply that the server continues from. ``messages`` then holds only what is new."""
     is_async: bool = False
+    model_is_alias: bool = False
+    """A deployment's name, say: only the reply will tell which model it is."""

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 from spanbrake.guard.failures import Stopped, describe_error
 from spanbrake.runtime import place
-from spanbrake.runtime.arguments import UnknownTool, checked
+from spanbrake.runtime.arguments import UnknownTool, checked, fits
 from spanbrake.runtime.attempt import is_async
 from spanbrake.runtime.exchange import ToolUse
 from spanbrake.runtime.run import RunState, current_run
 from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
-from spanbrake.runtime.tool_options import options_of
+from spanbrake.runtime.tool_options import PLAIN, options_of
 from spanbrake_exporter.content import to_text, valid_text
 
 Tools: TypeAlias = Iterable[Any] | Mapping[str, Any]
@@ -81,9 +81,19 @@ def with_warning(holder: Mapping[str, Any], warning: str) -> Block:
 
 def _answer(run: RunState, use: ToolUse, tools: Mapping[str, Any]) -> Steps[Block]:
     tool = tools.get(use.name)
-    call = ToolCall(run, use.name, use.arguments, id=use.id, options=options_of(tool))
-    function = UnknownTool(use.name, tools) if tool is None else checked(tool)
+    options = options_of(tool)
     arguments = use.arguments if isinstance(use.arguments, Mapping) else {"input": use.arguments}
+    if options.approval and not fits(tool, arguments):
+        options = PLAIN  # it will not run, so trouble nobody
+    call = ToolCall(run, use.name, use.arguments, id=use.id, options=options)
+    call.fallback = options.fallback and checked(options.fallback)
+    is_from_before = run.root.is_resumed and (call.asked is None or call.asked.turn == 0)
+    if is_from_before and not (options.idempotent or options_of(tool).approval):
+        call.refuse(
+            "This call may have run before a restart, so it was not run again. "
+            "Check whether it took effect before you repeat it."
+        )
+    function = UnknownTool(use.name, tools) if tool is None else checked(tool)
     yield from call.perform(function, (), arguments)
     return result_block(call)
 

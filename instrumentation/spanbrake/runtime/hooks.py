@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from spanbrake_exporter.faults import report_fault
 
 # By name, since integrations lie above this package and are imported only when they are used.
-_INTEGRATIONS = {"anthropic": "spanbrake.integrations.anthropic"}
+_INTEGRATIONS = {name: f"spanbrake.integrations.{name}" for name in ("anthropic", "openai")}
 _lock = threading.RLock()
 _done = False
 

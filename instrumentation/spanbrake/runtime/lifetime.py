@@ -70,7 +70,7 @@ class Lifetime:
             name, marks, context=context, links=links, start_time=start_time
         )
         run.trace_id = run.span.get_span_context().trace_id
-        run.context = context or otel_context.get_current()
+        run.context = self.outside = otel_context.get_current() if context is None else context
         if run.span is not trace.INVALID_SPAN:
             run.context = trace.set_span_in_context(run.span, run.context)
         return run, call, run.context

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from time import monotonic, time_ns
+from typing import ClassVar
 
 from opentelemetry import trace
 
@@ -17,7 +18,7 @@ from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.intake import Intake, size_of, take_in
 from spanbrake.runtime.recover import recover, settle_overdue
 from spanbrake.runtime.run import run_for_call
-from spanbrake.runtime.steps import Steps, sleep
+from spanbrake.runtime.steps import Steps, off_loop, sleep
 from spanbrake.tracing import marks as mark
 from spanbrake.tracing.dialects import open_span_of
 from spanbrake.tracing.prices import Cost
@@ -38,6 +39,8 @@ class ModelCall:
     span: trace.Span = trace.INVALID_SPAN
     intake: Intake | None = None
     turn = 0
+    end_time: int | None = None
+    _has_prices: ClassVar[bool] = False
     _hold: Hold | None = None
     outcome: str | None = None
     _outer: trace.Span | None = None
@@ -52,11 +55,23 @@ class ModelCall:
         self.started = monotonic()
 
     def admit(self) -> Steps[None]:
+        # Before the SDK starts its span, the current one may be another library's for this call.
+        self._outer = open_span_of("model")
+        if self.request.is_async and not ModelCall._has_prices and _current_task() is not None:
+            # Reading the price list takes a fifth of a second, which an event loop cannot spare.
+            ModelCall._has_prices = True
+            yield off_loop(
+                lambda: self.run.recorder.prices.knows(self.request.provider, self.model)
+            )
+        yield from self.check(reserve=True)
+        self.run.last_call_began = time_ns()
+        self._enter_run()
+
+    def check(self, *, reserve: bool = False) -> Steps[None]:
+        """The gate alone, for a request that another process may or may not go on to make."""
         run, request = self.run, self.request
         if run.root.stop is not None:
             raise run.stop_error()
-        # Before the SDK starts its span, the current one may be another library's for this call.
-        self._outer = open_span_of("model")
         try:
             if request.format is not None:
                 self.intake = take_in(run, request, request.format)
@@ -65,20 +80,26 @@ class ModelCall:
         try:
             if run.overdue is not None or run.parent is not None:
                 yield from settle_overdue(run)
-            if run.limited:
+            if run.limited and reserve:
                 yield from self._reserve()
+            elif run.limited and (spent := run.check_budget(model_call=True)):
+                run.halt_for_budget(spent)
             if run.root.stop is not None:
                 raise run.stop_error()
         except BaseException:
             self._release()
             raise
-        run.last_call_began = time_ns()
-        self._enter_run()
+        if not reserve:
+            self._release()
 
-    def report(self, reply: Reply, *, start_time: int | None = None) -> None:
-        """Record a call that is over, and that it is too late to refuse."""
+    def begin(self, start_time: int | None = None) -> None:
+        """In place of ``admit`` and ``start``, for a call that it is too late to refuse."""
         self._enter_run()
         self.start(start_time=start_time)
+
+    def report(self, reply: Reply, *, start_time: int | None = None) -> None:
+        """Record a call that is over."""
+        self.begin(start_time)
         self.finish(reply)
 
     def start(self, span: trace.Span | None = None, *, start_time: int | None = None) -> None:
@@ -112,7 +133,8 @@ class ModelCall:
     @property
     def recovers(self) -> bool:
         """Whether retries are ours to make. The SDK must then make none: there is one cap."""
-        return self.run.rules.recovery is not None
+        can_wait = not self.request.is_async or _current_task() is not None  # not under trio
+        return self.run.rules.recovery is not None and can_wait
 
     def recover(
         self, error: Exception, *, is_retryable: bool | None = None, max_retries: int | None = None
@@ -170,13 +192,15 @@ class ModelCall:
         finally:
             self._release()
             if self.owns_span:
-                self.span.end()
+                self.span.end(self.end_time)
             self._leave_run()
 
     def _reserve(self) -> Steps[None]:
         """Wait while the calls in flight could use up the budget: they seldom do."""
         run, request = self.run, self.request
-        unpriced = None if self._is_priced(request.model) else request.model
+        unpriced = (
+            None if request.model_is_alias or self._is_priced(request.model) else request.model
+        )
         hold = Hold(self._most, threading.get_ident(), _current_task())
         deadline, delay = monotonic() + _LONGEST_WAIT_FOR_BUDGET, 0.002
         while run.root.stop is None:
@@ -253,7 +277,7 @@ class ModelCall:
                 names.reverse()
             prices = run.recorder.prices
             cost = prices.cost(provider, names[0], usage) or prices.cost(provider, names[1], usage)
-            run.add_usage(names[0], usage, cost)
+            run.add_usage(names[0], usage, cost, is_estimated=reply.is_estimated)
         if reply.id is not None:
             run.response_ids.append(reply.id)
         if reply.text and not reply.tool_uses and not run.output_is_set:
@@ -310,6 +334,8 @@ class ModelCall:
             marks[attr.FINISH_REASONS] = (reply.finish_reason,)
         if reply.is_partial:
             marks[attr.USAGE_PARTIAL] = True
+        if reply.is_estimated:
+            marks[attr.USAGE_ESTIMATED] = True
         if reply.first_chunk_seconds is not None:
             marks[attr.TIME_TO_FIRST_CHUNK] = reply.first_chunk_seconds
         if outcome is not None:

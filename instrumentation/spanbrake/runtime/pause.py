@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,6 @@ from spanbrake.guard.failures import FailureRecord
 from spanbrake.runtime.run import RunState
 from spanbrake.runtime.steps import Steps
 from spanbrake_exporter import attributes as attr
-from spanbrake_exporter.content import to_text
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -37,6 +35,7 @@ def ask(
 ) -> Steps[Decision]:
     """An approval, or an escalation if there is a ``failure``."""
     from spanbrake.approvals import Question
+    from spanbrake.approvals.exact import call_key
 
     kind = "approval" if failure is None else "escalation"
     labels = {**run.labels, attr.KIND: "pause", attr.PAUSE_REASON: kind}
@@ -54,7 +53,7 @@ def ask(
         cost_usd=run.root.ledger.cost_usd,
         reason=reason,
         failure_type=None if failure is None else failure.type,
-        call_key=json.dumps(json.loads(to_text([tool, arguments])), sort_keys=True).encode(),
+        call_key=call_key(arguments),
         shown=shown or {},
         detail=run.recorder.scrubber.text(failure.message, 2000)
         if failure and has_detail

@@ -53,9 +53,20 @@ def settle_loop(
     Anything else stops the run.
     """
     setback = Setback(type="loop", tool=record.tool, attempt=1, can_retry=True, has_fallback=False)
-    action = yield from recover(
-        run, record, setback, context, policy_applies=False, incident=("loop", incident)
-    )
+    with run.lock:
+        answer, is_first = run.loop_question or ["pending"], run.loop_question is None
+        run.loop_question = answer
+    if is_first:
+        try:
+            answer[0] = yield from recover(
+                run, record, setback, context, policy_applies=False, incident=("loop", incident)
+            )
+        finally:
+            run.loop_question = None
+            answer[0] = "give_up" if answer[0] == "pending" else answer[0]
+    while answer[0] == "pending":  # calls side by side are one incident, with one answer
+        yield sleep(0.02)
+    action = answer[0]
     if action not in ("retry", "skip"):
         run.halt(record)
     return action

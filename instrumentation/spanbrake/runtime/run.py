@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import orjson
 from opentelemetry import baggage, trace
+from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
 from spanbrake.guard.budget import Ledger, Limits, Spent
@@ -64,6 +65,7 @@ class RunState:
     # Most runs never change these, and starting a run is on the hot path.
     span: trace.Span = trace.INVALID_SPAN
     context: Context | None = None
+    way_out: Context | None = None  # set if the scope could not be left where it was entered
     outcome = "running"
     ending: str | None = None  # how the last model call went, unless well
     output: Any = None
@@ -74,7 +76,8 @@ class RunState:
     overdue: FailureRecord | None = None  # a loop that was seen too late to refuse the call
     stop: FailureRecord | None = None  # on the root, for the whole tree
     stop_outcome = ""
-    stop_was_raised = stop_was_answered = is_resumed = is_left_behind = output_is_set = False
+    stop_was_raised = stop_was_answered = is_resumed = output_is_set = False
+    loop_question: list[str] | None = None  # gets the answer, while a person is being asked
     handoffs: Handoffs | None = None
     opening: object = None  # the first request's last message
     opening_format: Format | None = None
@@ -97,7 +100,7 @@ class RunState:
         self.rules = rules
         self.setup = setup = state.current
         self.recorder = setup.recorder
-        self.session = session = current_session.get()
+        self.session = session = current_session()
         self.ledger = ledger = Ledger(f"The agent {name}", limits)
         self.conversations = Conversations(rules.loops or setup.recorder.loops)
         self.failures: deque[FailureRecord] = deque(maxlen=MOST_FAILURES_KEPT)
@@ -152,11 +155,14 @@ class RunState:
         root.salt = root.salt or os.urandom(16)
         return f"{hash(root.salt + data) & 0xFFFFFFFFFFFFFFFF:016x}"
 
-    def add_usage(self, model: str, usage: Usage, cost: Cost | None) -> None:
+    def add_usage(
+        self, model: str, usage: Usage, cost: Cost | None, *, is_estimated: bool = False
+    ) -> None:
         total = None if cost is None else cost.total
         with self.lock:
             for ledger in self.ledgers:
                 ledger.add(model, total, usage.input, usage.output, usage.cache_read)
+                ledger.is_estimated |= is_estimated
 
     def count_turn(self) -> int:
         with self.lock:
@@ -211,7 +217,13 @@ class RunState:
     def diagnose(self, error: BaseException) -> Diagnosis:
         return classify(error, (*self.setup.failure_rules, _own_errors))
 
-    def fail(
+    def fail(self, type: str, reason: str, error_type: str, **details: Any) -> FailureRecord:
+        """Make the record of a failure, keep it, and tell the application."""
+        record = self._keep(type, reason, error_type, **details)
+        self.recorder.announce(record, self.rules.on_failure)
+        return record
+
+    def _keep(
         self,
         type: str,
         reason: str,
@@ -223,7 +235,6 @@ class RunState:
         verdict: Verdict | None = None,
         conversation: Conversation | None = None,
     ) -> FailureRecord:
-        """Make the record of a failure, keep it, and tell the application."""
         trace_id = self.trace_id or trace.get_current_span().get_span_context().trace_id
         record = FailureRecord(
             type=type,
@@ -245,7 +256,6 @@ class RunState:
             for run in self.lineage():
                 run.failures.append(record)
                 run.failure_count += 1
-        self.recorder.announce(record, self.rules.on_failure)
         return record
 
     def fail_loop(self, verdict: Verdict, **details: Any) -> FailureRecord:
@@ -267,11 +277,13 @@ class RunState:
                 root.stop, root.stop_outcome = record, outcome or record.type
 
     def halt_for_budget(self, spent: Spent, **details: Any) -> None:
-        if self.root.stop is None:
-            record = self.fail(
-                "budget", spent.reason, "BudgetExceeded", message=spent.reason, **details
-            )
+        with self.lock:  # every parallel call arrives here at once, and one record is enough
+            if self.root.stop is not None:
+                return
+            reason = spent.reason
+            record = self._keep("budget", reason, "BudgetExceeded", message=reason, **details)
             self.halt(record, "turn_limit" if spent.limit == "max_turns" else "budget")
+        self.recorder.announce(record, self.rules.on_failure)
 
     def stop_error(self) -> Stopped:
         """The exception for a stopped run, on its way to the application."""
@@ -295,15 +307,18 @@ def is_watching() -> bool:
     return (
         state.current.pipeline is not None
         or current_run() is not None
-        or current_session.get() is not None
+        or current_session() is not None
     )
 
 
 def current_run() -> RunState | None:
     """The enclosing agent's run, if there is one."""
     run = cast("RunState | None", current_scope.get())
-    while run is not None and run.is_left_behind:
-        run = run.parent
+    while run is not None and run.way_out is not None:
+        # Another task closed the generator that held this run open, so it was never left here.
+        if trace.get_current_span() is run.span:
+            otel_context.attach(run.way_out)
+        current_scope.set(run := run.parent)
     return None if run is None or run.is_ambient else run
 
 
@@ -318,7 +333,7 @@ def run_for_call(request: Request | None = None) -> RunState:
         and last.is_ambient
         and last.stop is None
         and last.setup is state.current
-        and last.session is current_session.get()
+        and last.session is current_session()
     ):
         if trace_id and trace_id == last.trace_id:
             return last

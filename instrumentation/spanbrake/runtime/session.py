@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from contextlib import suppress
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from spanbrake_exporter.faults import warn_once
 
 MOST_BUDGETED_SESSIONS = 100_000
 
-current_session: ContextVar[Session | None] = ContextVar("spanbrake.session", default=None)
+_current: ContextVar[Session | None] = ContextVar("spanbrake.session", default=None)
 # Runs that share a session's ledger must share a lock as well.
 budget_lock = threading.RLock()
 _ledgers: OrderedDict[str, Ledger] = OrderedDict()
@@ -30,25 +29,38 @@ class Session:
         if user is not None:
             self.labels[attr.USER_ID] = user
         self.ledger: Ledger | None = None
+        self.outer: Session | None = None
+        self.is_left_behind = False
         self._limits = limits
         self._tokens: list[tuple[Token[Any], Token[Any]]] = []
 
     def __enter__(self) -> Self:
         self.ledger = _ledger_of(self.id, self._limits)
-        self._tokens.append((current_session.set(self), session_labels.set(self.labels)))
+        self.outer = current_session()
+        self._tokens.append((_current.set(self), session_labels.set(self.labels)))
         return self
 
     def __exit__(self, *_: object) -> None:
         session_token, labels_token = self._tokens.pop()
-        with suppress(ValueError):  # another task is closing the generator that entered
-            current_session.reset(session_token)
+        try:
+            _current.reset(session_token)
             session_labels.reset(labels_token)
+        except ValueError:  # another task is closing the generator that entered
+            self.is_left_behind = True
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
+
+
+def current_session() -> Session | None:
+    found = _current.get()
+    while found is not None and found.is_left_behind:
+        _current.set(found := found.outer)
+        session_labels.set(found and found.labels)
+    return found
 
 
 def session(

@@ -125,8 +125,11 @@ class _Tool:
             if outer.options is options:
                 outer.is_entered = True
                 return None
-            if outer.options is PLAIN and outer.name == options.name:
-                # A framework admitted it without knowing its options: carry that call on.
+            if outer.options is PLAIN and options.name in (
+                outer.name,
+                outer.name.rpartition("__")[2],
+            ):
+                # A framework admitted it without knowing its options, perhaps as mcp__server__name.
                 outer.is_entered, outer.options = True, options
                 return outer
         arguments = dict(zip(self._names, args, strict=False), **kwargs)

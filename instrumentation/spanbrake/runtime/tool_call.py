@@ -46,6 +46,8 @@ class ToolCall:
     identity: Call | None = None
     step: Step | None = None
     cpu_seconds: float | None = None
+    fallback: Callable[..., Any] | None = None  # in place of the options' own
+    _observed_loop: FailureRecord | None = None
 
     def __init__(
         self,
@@ -85,7 +87,7 @@ class ToolCall:
         try:
             if run.overdue is not None or run.parent is not None:
                 yield from settle_overdue(run)
-            if run.rules.gates and run.root.stop is None:
+            if run.rules.gates and self.refusal is None and run.root.stop is None:
                 yield from self._pass_gates()
             if self.refusal is None and run.root.stop is None and self._check_loop():
                 yield from self._answer_loop()
@@ -104,7 +106,11 @@ class ToolCall:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Steps[None]:
         """Run the tool, and recover as the policy says."""
-        tries, fallback, is_safe = 0, self.options.fallback, self.options.idempotent
+        tries, fallback, is_safe = (
+            0,
+            self.fallback or self.options.fallback,
+            self.options.idempotent,
+        )
         while True:
             attempt = Attempt(function, args, kwargs, self.options.timeout)
             tokens = place.enter(self.inside())
@@ -136,7 +142,7 @@ class ToolCall:
         if error is self.error or isinstance(error, Stopped):
             self.raised(error)  # the decorator inside, or the guard, has dealt with it
             return "give_up"
-        diagnosis = self.raised(error)
+        retry_after = self.raised(error)
         assert self.record is not None
         if self.record.type == "schema":
             tries = run.count_incident(("schema", self.name))
@@ -146,7 +152,7 @@ class ToolCall:
             attempt=tries,
             can_retry=is_safe,
             has_fallback=has_fallback,
-            retry_after=diagnosis,
+            retry_after=retry_after,
             error=error,
         )
         try:
@@ -244,7 +250,7 @@ class ToolCall:
             what = "was rejected by a person" if decision.choice else "was not approved"
             what += "" if decision.choice else f" ({decision.reason})"
             self._fail("policy", what, "PolicyDenied", decision.note or "")
-            self._refuse(f"This call {what}, and was not run. {decision.note or ''}".strip())
+            self.refuse(f"This call {what}, and was not run. {decision.note or ''}".strip())
         elif self.run.root.stop is not None:
             self._stopped()
 
@@ -268,7 +274,7 @@ class ToolCall:
                 self._fail(
                     "policy", "was skipped by the policy gate", "PolicyDenied", ruling.message
                 )
-                self._refuse(ruling.message)
+                self.refuse(ruling.message)
                 return
 
     def _check_loop_after_refusal(self) -> None:
@@ -306,8 +312,6 @@ class ToolCall:
             self.warning = verdict.message
         return not observe and (verdict.action == "stop" or (verdict.skip and not self.is_direct))
 
-    _observed_loop: FailureRecord | None = None
-
     def _recursion(self, identity: Call) -> Verdict | None:
         count, outer = 1, self.outer
         while outer is not None:
@@ -328,7 +332,7 @@ class ToolCall:
         elif action == "skip":
             self.identity = self.identity if self.record else None
             self.warning = None
-            self._refuse(f"This call was not run. {self.verdict.message}")
+            self.refuse(f"This call was not run. {self.verdict.message}")
 
     def _count(self) -> None:
         run = self.run
@@ -367,7 +371,7 @@ class ToolCall:
         )
         return self.record
 
-    def _refuse(self, message: str) -> None:
+    def refuse(self, message: str) -> None:
         """Leave this call out. The run goes on."""
         self.refusal, self.outcome = message, "skipped"
         self.error = None if self.record is None else exception_for(self.record)

@@ -89,6 +89,6 @@ def total_marks(ledger: Ledger) -> Marks:
     }
     if ledger.input_tokens:
         marks[attr.RUN_CACHE_HIT_RATIO] = ledger.cache_read_tokens / ledger.input_tokens
-    if ledger.unpriced_model:
+    if not ledger.cost_is_complete:
         marks[attr.RUN_COST_INCOMPLETE] = True
     return marks

@@ -21,7 +21,12 @@ from spanbrake.tracing.rates import (
 )
 
 # Values of gen_ai.provider.name that the list spells otherwise.
-_PROVIDERS = {"gcp.gen_ai": "google", "x_ai": "x-ai", "azure.ai.inference": "azure"}
+_PROVIDERS = {
+    "gcp.gen_ai": "google",
+    "x_ai": "x-ai",
+    "azure.ai.inference": "azure",
+    "azure.ai.openai": "azure",
+}
 _RESOURCE_PATH = re.compile(r"^arn:[^/]*/|^(?:.*/)?models/")
 _BEDROCK_NAME = re.compile(r"arn:aws[\w-]*:bedrock:|(?:[a-z-]+\.)?anthropic\.claude")
 _BEFORE_CLAUDE_4_5 = re.compile(r"claude-(?:v1|[234]\b|\w+-4-[01]\b)")
@@ -34,7 +39,7 @@ def find_rates(
     if (found := _find(provider_name, name)) is None:
         return None
     provider, model = found
-    context = {"speed": speed} if speed else {}
+    context = {"speed": speed, "service_tier": speed} if speed else {}
     prices = model.get_prices(at, context)
     if prices.input_mtok is None and prices.output_mtok is None and not model.id.endswith(":free"):
         return None  # sold by the hour or the page, or listed with no price
