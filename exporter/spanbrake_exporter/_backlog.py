@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -130,14 +131,16 @@ class Backlog:
             with self._lock:
                 self._unsaved_drops -= drops
         for route, *_ in self.memory.depths():
+            failed = self.memory.failed_traces()
             while leased := self.memory.lease(route, 500_000):
                 batch, lease = leased
                 try:
-                    self.disk.put([(route, batch)])
+                    self.disk.put([(route, replace(batch, failed_traces=failed))])
                 except SpoolError:
                     self.memory.release(lease)
                     raise
                 self.memory.settle(lease, route)
+                failed = frozenset()
 
     def _explain(self, address: str, reason: str, detail: str = "") -> None:
         because = DROP_REASONS[reason] + (f" ({detail})" if detail else "")

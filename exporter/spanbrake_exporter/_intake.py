@@ -58,7 +58,8 @@ class Intake:
         waiting = len(self.ended)
         if waiting >= MOST_QUEUED:
             self.overflow += 1
-            self.open_runs.pop(span.context.span_id, None)
+            for notes in (self.open_runs, self.attached, self.sent_by_langfuse):
+                notes.pop(span.context.span_id, None)
             return
         self.ended.append(span)
         if waiting == CHUNK:

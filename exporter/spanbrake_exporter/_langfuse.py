@@ -1,6 +1,5 @@
 """Maps a span to the attributes that Langfuse reads. ``docs/langfuse.md`` has the table."""
 
-import math
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -11,7 +10,6 @@ import orjson
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter._lineage import Place
 from spanbrake_exporter._records import Attributes, Record
-from spanbrake_exporter.content import to_text
 from spanbrake_exporter.faults import warn_once
 
 _OBSERVATION = "langfuse.observation."
@@ -25,6 +23,7 @@ _TYPES = {
     "invoke_agent": "agent",
     "invoke_workflow": "chain",
 }
+_OUTPUTS = (attr.OUTPUT_MESSAGES, attr.TOOL_RESULT, "anthropic.tool_result.content")
 _USAGE = ("gen_ai.usage.", "llm.token_count.", "llm.cost.")
 _OLD_CACHE_WRITE = "gen_ai.usage.cache_creation.input_tokens"
 _COSTS = {
@@ -54,7 +53,7 @@ def to_langfuse(
     added = {
         "langfuse.observation.type": kind,
         "langfuse.observation.input": _take_input(attributes),
-        "langfuse.observation.output": _take(attributes, attr.OUTPUT_MESSAGES, attr.TOOL_RESULT),
+        "langfuse.observation.output": _take(attributes, _OUTPUTS),
         "langfuse.observation.level": level,
         "langfuse.observation.status_message": message,
         "langfuse.trace.name": place.trace_name,
@@ -69,9 +68,11 @@ def to_langfuse(
         attributes = {key: value for key, value in attributes.items() if not key.startswith(_USAGE)}
     elif kind != "tool":
         added |= _generation(record)
-    for key in [key for key in attributes if key.startswith(attr.METADATA_PREFIX)]:
+    if attr.METADATA_PREFIX in "".join(attributes):  # seldom, and quicker than asking each key
         owner = "trace" if attributes.get(attr.ROOT) else "observation"
-        added[f"langfuse.{owner}.metadata.{key[len(attr.METADATA_PREFIX) :]}"] = attributes.pop(key)
+        for key in [key for key in attributes if key.startswith(attr.METADATA_PREFIX)]:
+            name = key.removeprefix(attr.METADATA_PREFIX)
+            added[f"langfuse.{owner}.metadata.{name}"] = attributes.pop(key)
     for key, value in added.items():
         if value is not None and key not in attributes:  # the application's own word stands
             attributes[key] = value
@@ -88,7 +89,7 @@ def _type_of(attributes: Attributes) -> str | None:
     return _TYPES.get(str(attributes.get(attr.OPERATION)))  # Langfuse knows other dialects itself
 
 
-def _take(attributes: Attributes, *keys: str) -> Any:
+def _take(attributes: Attributes, keys: tuple[str, ...]) -> Any:
     for key in keys:
         if key in attributes:
             return attributes.pop(key)
@@ -97,11 +98,15 @@ def _take(attributes: Attributes, *keys: str) -> Any:
 
 def _take_input(attributes: Attributes) -> Any:
     messages, system = attributes.get(attr.INPUT_MESSAGES), attributes.get(attr.SYSTEM_INSTRUCTIONS)
-    if _is_json_list(messages) and _is_json_list(system):
+    if system and _is_json_list(system) and _is_json_list(messages):
         rest = attributes.pop(attr.INPUT_MESSAGES)[1:].lstrip()
         first = f'{{"role":"system","parts":{attributes.pop(attr.SYSTEM_INSTRUCTIONS)}}}'
         return f"[{first}{'' if rest == ']' else ','}{rest}"
-    return _take(attributes, attr.INPUT_MESSAGES, attr.TOOL_ARGUMENTS, attr.FAILURE_INPUT)
+    found = _take(attributes, (attr.INPUT_MESSAGES, attr.TOOL_ARGUMENTS))
+    if found is None and attr.FAILURE_INPUT in attributes and attr.RUN_ID in attributes:
+        # Only in our own runs: it would stop Langfuse from reading another dialect's keys.
+        return attributes.pop(attr.FAILURE_INPUT)
+    return found
 
 
 def _is_json_list(value: object) -> bool:
@@ -118,9 +123,10 @@ def _generation(record: Record) -> Attributes:
             name: _number(attributes[key]) for name, key in _COSTS.items() if key in attributes
         }
         added[f"{_OBSERVATION}cost_details"] = orjson.dumps(costs).decode()
-    if wait := _number(attributes.get(attr.TIME_TO_FIRST_CHUNK)):
+    if attr.TIME_TO_FIRST_CHUNK in attributes:
+        wait = _number(attributes[attr.TIME_TO_FIRST_CHUNK])
         moment = datetime.fromtimestamp(min(record.start / 1e9 + wait, record.end / 1e9), UTC)
-        added[f"{_OBSERVATION}completion_start_time"] = to_text(moment)
+        added[f"{_OBSERVATION}completion_start_time"] = moment.isoformat()
     return added
 
 
@@ -128,7 +134,7 @@ def _usage(attributes: Attributes) -> dict[str, int]:
     """Buckets that do not overlap, since Langfuse adds them up."""
 
     def count(key: str) -> int:
-        return int(_number(attributes.get(key)))
+        return int(_number(attributes[key])) if key in attributes else 0
 
     read = count(attr.CACHE_READ_TOKENS)
     written = count(attr.CACHE_WRITE_TOKENS) or count(_OLD_CACHE_WRITE)
@@ -151,7 +157,7 @@ def _number(value: Any) -> float:
         number = float(value or 0)
     except (TypeError, ValueError, OverflowError):
         return 0.0
-    return number if math.isfinite(number) and 0 < number < 2**53 else 0.0
+    return number if 0 < number < 2**53 else 0.0
 
 
 def _level(record: Record) -> tuple[str | None, str | None]:

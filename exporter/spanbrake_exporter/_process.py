@@ -71,6 +71,11 @@ def watch(exporter: Exporter) -> None:
         # multiprocessing, Celery and plain forks all leave through os._exit, which skips atexit.
         _exit_hook = _ExitHook(os._exit)
         os._exit = _exit_hook
+    watch_for_sigterm()
+
+
+def watch_for_sigterm() -> None:
+    """Go before whichever handler is in place. Only the main thread can."""
     previous = signal.getsignal(signal.SIGTERM)
     # None is a handler set outside Python, which could not be called in turn.
     if previous not in (None, signal.SIG_IGN) and not isinstance(previous, _TermHook):

@@ -51,7 +51,7 @@ _MEDIA_TYPES = {
     "JVBERi": "application/pdf",
 }
 _ASSIGNMENT = (
-    r"""(?P<rest>[A-Za-z0-9_]{0,12}+)(?P<close>\\?["']|)\]?"""
+    r"""(?P<close>\\?["']|)\]?"""
     r"""(?P<sign>[ \t]{0,8}(?:=>|:=|=(?!=)|:(?!:))[ \t]{0,8}| is:? | |>)"""
     r"""(?:(?P<open>\\?["'])(?P<quoted>(?:(?!(?P=open))(?:\\.|[^\n])){1,2048}+)"""
     r"""|(?P<bare>(?:(?i:bearer|basic|token) )?[^\s"'\\&,;<(){}\[\]]{1,2048}+)(?![(\[]))"""
@@ -242,16 +242,18 @@ def _links(text: str) -> Iterator[Finding]:
 
 
 def _assignments(text: str, folded: bytes, words: bytes, keyword: bytes) -> Iterator[Finding]:
-    assignment = _pattern(_ASSIGNMENT)
     reached = 0
     for place in _places(folded, keyword):
-        match = None if place < reached else assignment.match(text, place + len(keyword))
-        if match is None:
+        last = words.find(b" ", place, place + 24)
+        if place < reached or last < 0:
             continue
         first = max(words.rfind(b" ", max(0, place - 64), place) + 1, place - 64)
         if keyword == b"key" and folded.endswith(b"api ", 0, place):
             first = place - 4
-        name = text[first : match.end("rest")]
+        name = text[first:last]
+        match = secrecy_of(name) is not Secrecy.NONE and _pattern(_ASSIGNMENT).match(text, last)
+        if not match:
+            continue
         value = "quoted" if match["open"] else "bare"
         if not _is_assigned_secret(name, match["sign"], match[value], bare=value == "bare"):
             continue
@@ -264,14 +266,13 @@ def _assignments(text: str, folded: bytes, words: bytes, keyword: bytes) -> Iter
 
 
 def _is_assigned_secret(name: str, sign: str, value: str, *, bare: bool) -> bool:
-    secrecy = secrecy_of(name)
-    if secrecy is Secrecy.NONE or value == REDACTED or (bare and value.lower() in _NOT_A_VALUE):
+    if value == REDACTED or (bare and value.lower() in _NOT_A_VALUE):
         return False
     if sign == " " and not name.startswith("--"):
         return False
     if sign.startswith(" is"):  # prose: "the password is wrong" gives nothing away
         return not bare or not value.rstrip(".!?:").isalpha()
-    return secrecy is Secrecy.ALWAYS or is_opaque(value)
+    return secrecy_of(name) is Secrecy.ALWAYS or is_opaque(value)
 
 
 def _addresses(text: str, folded: bytes) -> Iterator[Finding]:

@@ -81,6 +81,7 @@ class DurableSpanProcessor(SpanProcessor):
         self._is_on = bool(self.destinations)
         # By process id, which also notices a fork that ran none of Python's hooks.
         self._intakes: dict[int, Intake] = {}
+        self._made_in = os.getpid()
         self._closed_by = 0.0
         self._inherited: list[Intake] = []
         if self._is_on:
@@ -198,6 +199,8 @@ class DurableSpanProcessor(SpanProcessor):
                 # A parent's is kept alive, since freeing it would close the parent's connections.
                 others = [other for other in list(self._intakes) if other != process]
                 self._inherited += map(self._intakes.pop, others)
+                if process != self._made_in:  # pools give each child a handler of their own
+                    _process.watch_for_sigterm()
                 intake.start()
         return intake
 

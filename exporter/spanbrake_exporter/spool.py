@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spanbrake_exporter._batches import Batch, ending_at, join, keep
 from spanbrake_exporter._owners import Owner
@@ -180,6 +180,9 @@ class Spool:
         )
         return [Depth(Route(*row[:2]), *row[2:]) for row in rows]
 
+    def failed_traces(self) -> frozenset[bytes]:
+        return frozenset(row[0] for row in self._query("SELECT trace_id FROM failed_traces"))
+
     def drops(self) -> list[Drop]:
         return [Drop(*row) for row in self._query("SELECT * FROM drops ORDER BY time DESC")]
 
@@ -302,7 +305,7 @@ class Spool:
             (address, reason, spans, time.time()),
         )
 
-    def _query(self, query: str, *parameters: object) -> list:  # type: ignore[type-arg]
+    def _query(self, query: str, *parameters: object) -> list[Any]:
         if not self.exists():
             return []
         with self._connection() as db:

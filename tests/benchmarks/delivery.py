@@ -82,8 +82,11 @@ def outage(options):
             backend.stop()
             began = time.monotonic()
             with sender(backend.otlp_env, kind, "burst", count, options.outage / count) as process:
-                finish(process, then=backend.start)
-            return f"outage of {time.monotonic() - began:.0f} s, {kind}: {tally(backend, count)}"
+                result = finish(process, then=backend.start)
+            return (
+                f"outage of {time.monotonic() - began:.0f} s, {kind}: {tally(backend, count)};"
+                f" the flush returned {result['flushed']} {result['stats']}"
+            )
 
     with ThreadPoolExecutor() as pool:
         print(*pool.map(run, KINDS), sep="\n")
@@ -143,27 +146,34 @@ def latency(_):
 
 
 def throughput(_):
-    """Spans delivered for each second of the sender's CPU, the SDK's making of them included."""
-    count = 100_000
-    cases = [
-        ("spanbrake", "otlp_env", "direct"),
-        ("spanbrake", "otlp_env", "through the spool"),
-        ("spanbrake", "langfuse_env", "through the spool"),
-        ("stock", "otlp_env", "direct"),
-    ]
-    for kind, destination, way in cases:
-        rates = []
-        for _ in range(3):
+    """Spans delivered for each second of the sender's CPU."""
+    count = 50_000
+    cases = {
+        ("none", "otlp", "direct"): [],
+        ("spanbrake", "otlp", "direct"): [],
+        ("spanbrake", "otlp", "through the spool"): [],
+        ("spanbrake", "langfuse", "through the spool"): [],
+        ("stock", "otlp", "direct"): [],
+    }
+    for _ in range(5):
+        for (kind, destination, way), seconds in cases.items():
             with Receiver() as backend:
                 if way != "direct":
                     backend.stop()
                 # With its usual queue, the stock processor would be quick by dropping most spans.
-                variables = getattr(backend, destination) | {"OTEL_BSP_MAX_QUEUE_SIZE": count}
+                queue = {"OTEL_BSP_MAX_QUEUE_SIZE": count}
+                variables = getattr(backend, f"{destination}_env") | queue
                 with sender(variables, kind, "burst", count) as process:
-                    cpu = finish(process, then=backend.start if way != "direct" else list)["cpu"]
-                rates.append(len(set(arrived(backend))) / cpu)
-        name = destination.removesuffix("_env")
-        print(f"throughput to {name}, {way}, {kind}: {statistics.median(rates):,.0f} spans/s")
+                    result = finish(process) if way == "direct" else finish(process, backend.start)
+                assert kind == "none" or len(set(arrived(backend))) == count
+                seconds.append(result["cpu"])
+    making, *medians = map(statistics.median, cases.values())
+    print(f"the SDK makes a span in {making / count * 1e6:.0f} µs")
+    for (kind, destination, way), seconds in zip(list(cases)[1:], medians, strict=True):
+        print(
+            f"to {destination}, {way}, {kind}: {count / (seconds - making):,.0f} spans/s;"
+            f" {count / seconds:,.0f} with their making"
+        )
 
 
 if __name__ == "__main__":

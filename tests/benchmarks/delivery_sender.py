@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 
 def attributes(number):
@@ -29,6 +29,8 @@ def attributes(number):
 
 
 def make_processor(kind):
+    if kind == "none":
+        return SpanProcessor()
     if kind == "spanbrake":
         from spanbrake_exporter import DurableSpanProcessor
 
@@ -52,8 +54,9 @@ def burst(count, pause=0.0):
             time.sleep(pause)
     print("emitted", flush=True)
     input()
-    provider.force_flush(120_000)
-    return {"cpu": time.process_time() - began}
+    flushed = provider.force_flush(120_000)
+    cpu = time.process_time() - began
+    return {"cpu": cpu, "flushed": flushed, "stats": str(getattr(processor, "stats", str)())}
 
 
 def until_killed():
@@ -81,7 +84,8 @@ if __name__ == "__main__":
     logging.disable()
     kind, scenario, *numbers = sys.argv[1:]
     provider = TracerProvider(shutdown_on_exit=False)
-    provider.add_span_processor(make_processor(kind))
+    processor = make_processor(kind)
+    provider.add_span_processor(processor)
     tracer = provider.get_tracer("benchmark")
     print(json.dumps(globals()[scenario](*map(float, numbers))), flush=True)
     input()  # until it is killed: nothing is credited to an exit hook

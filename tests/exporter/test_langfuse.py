@@ -88,11 +88,15 @@ def test_requests_are_addressed_and_signed_as_langfuse_asks(export, backend, mon
 
 def test_agent_spans_close_ranks_over_the_services_own(export, project, backend):
     sender = export(project)
-    with sender.span("POST /ask", {"session.id": "s1"}), sender.span("agent", AGENT):
-        with sender.span("retrieve"), sender.span("SELECT"):
-            sender.emit("early", attributes=CHAT)
-            assert sender.flush()  # while its ancestors are still open
-            background = trace.set_span_in_context(trace.get_current_span())
+    with (
+        sender.span("POST /ask", {"session.id": "s1"}),
+        sender.span("agent", AGENT),
+        sender.span("retrieve"),
+        sender.span("SELECT") as innermost,
+    ):
+        sender.emit("early", attributes=CHAT)
+        assert sender.flush()  # while its ancestors are still open
+    background = trace.set_span_in_context(innermost)
     assert sender.flush()
     sender.tracer.start_span("late", background, attributes=CHAT).end()
     assert sender.flush()
@@ -120,7 +124,7 @@ def test_the_first_chunk_becomes_the_completion_start(export, project, backend):
     sender.tracer.start_span("chat", attributes=streamed, start_time=10**9).end(5 * 10**9)
     assert sender.flush()
     moment = backend.named("chat").attributes["langfuse.observation.completion_start_time"]
-    assert json.loads(moment) == "1970-01-01T00:00:02.500000+00:00"
+    assert moment == "1970-01-01T00:00:02.500000+00:00"
 
 
 def test_a_resources_odd_environment_is_respelt_with_a_warning(export, project, backend, caplog):

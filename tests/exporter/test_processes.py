@@ -86,7 +86,7 @@ def test_shutdown_removes_the_hooks(launch, backend):
 def test_set_up_loads_nothing_heavy(launch, backend):
     source = """
     set_up()
-    print([name for name in ("google.protobuf", "urllib3", "sqlite3", "grpc") if name in sys.modules])
+    print(list({"google.protobuf", "urllib3", "sqlite3", "grpc"} & sys.modules.keys()))
     """
     assert launch(source, backend.otlp_env | backend.langfuse_env).stdout.read() == "[]\n"
 
@@ -171,13 +171,15 @@ def test_gunicorn_with_preload_exports_every_request_once(launch, backend):
 
 
 @pytest.mark.slow
-def test_celery_prefork_exports_every_task_once(launch, backend, tmp_path):
+@pytest.mark.parametrize("is_recycled", [True, False], ids=["recycled", "warm shutdown"])
+def test_celery_prefork_exports_every_task_once(launch, backend, tmp_path, is_recycled):
     source = """
     from celery import Celery
     from celery.signals import worker_ready
     os.makedirs("queue", exist_ok=True); os.makedirs("done", exist_ok=True)
     folders = {"data_folder_in": "queue", "data_folder_out": "queue", "polling_interval": 0.05}
     app = Celery(broker="filesystem://", broker_transport_options=folders)
+    app.conf.worker_proc_alive_timeout = 120  # or a child that is slow to report gets SIGKILL
     set_up(); emit("loaded")
 
     @app.task
@@ -189,11 +191,12 @@ def test_celery_prefork_exports_every_task_once(launch, backend, tmp_path):
         for name in "abcdefg":
             work.delay(name)
     """
-    command = (
-        "-m celery -q -A app worker -P prefork -c 2 --max-tasks-per-child 2 --prefetch-multiplier 8"
-    )
+    command = "-m celery -q -A app worker -P prefork -c 2 --prefetch-multiplier 8"
+    command += " --max-tasks-per-child 1" * is_recycled
     worker = launch(source, backend.otlp_env | PATIENT | {"C_FORCE_ROOT": 1}, command.split())
     wait_until(lambda: len(list(tmp_path.glob("done/*"))) == 7, timeout=120)
+    if is_recycled:
+        backend.wait_for(7)  # each child has sent its own as it was replaced
     worker.terminate()
     assert worker.wait() == 0
     assert names(backend) == [*"abcdefg", "loaded"]

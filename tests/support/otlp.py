@@ -144,12 +144,14 @@ class Receiver:
         self._lock = threading.Lock()
         self._released = threading.Event()
         self._stop = None
+        self._placeholder = None
 
     def __enter__(self):
         return self.start()
 
     def __exit__(self, *_):
         self.stop()
+        self._placeholder.close()
 
     @property
     def url(self):
@@ -195,6 +197,8 @@ class Receiver:
         released.set()
 
     def start(self):
+        if self._placeholder:
+            self._placeholder.close()
         self._stop = self._serve_grpc() if self.protocol == "grpc" else self._serve_http()
         return self
 
@@ -203,6 +207,10 @@ class Receiver:
         if self._stop:
             self._stop()
             self._stop = None
+            # Bound but not listening: connections are refused, and no other server gets the port.
+            self._placeholder = socket.socket()
+            self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._placeholder.bind(("127.0.0.1", self.port))
 
     def _answer(self, request):
         released = self._released
