@@ -1,0 +1,117 @@
+"""One request to an OpenAI-compatible API, from its body to its reply."""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import openai
+
+from spanbrake.integrations.body import Body
+from spanbrake.integrations.openai.formats import Api
+from spanbrake.integrations.receipt import Ending, Receipt
+from spanbrake.runtime.exchange import Reply, Request
+from spanbrake.runtime.intake import size_of
+from spanbrake.runtime.model_call import ModelCall
+from spanbrake.tracing.usage import Usage
+from spanbrake_exporter.faults import warn_once
+
+_AZURE = "azure.ai.openai"
+# The price list's providers that the GenAI conventions spell otherwise.
+_PROVIDERS = {"azure": _AZURE, "aws": "aws.bedrock", "google": "gcp.gen_ai", "x-ai": "x_ai"}
+_OPENAI_MODEL = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use)")
+_BYTES_PER_TOKEN = 4
+_MOST_IN_BACKGROUND = 1000
+
+# Background responses whose usage is still to come, by id.
+in_background: OrderedDict[str, ModelCall] = OrderedDict()
+
+
+def read_request(api: Api, client: Any, body: Mapping[str, Any], *, is_async: bool) -> Request:
+    model = str(body.get("model") or "")
+    provider = _provider_of(client, model)
+    request = Request(provider, model, stream=body.get("stream") is True, is_async=is_async)
+    request.tools = body.get("tools") or None
+    # An Azure deployment has any name, and a stored prompt names its own model.
+    request.model_is_alias = provider == _AZURE or not model
+    api.read_request(request, body)
+    if type(request.max_tokens) is not int:
+        request.max_tokens = None
+    return request
+
+
+def _provider_of(client: Any, model: str) -> str | None:
+    if isinstance(client, openai.AzureOpenAI | openai.AsyncAzureOpenAI):
+        return _AZURE
+    url = client.base_url
+    if url.host == "api.openai.com":
+        return "openai"
+    # At an unknown address, only a model that nobody else can host has OpenAI's price.
+    known = _provider_at(f"{url.scheme}://{url.host}{url.path}")
+    return known or ("openai" if not model or _OPENAI_MODEL.match(model) else "openai_compatible")
+
+
+@lru_cache(maxsize=64)
+def _provider_at(url: str) -> str | None:
+    from genai_prices.data_snapshot import get_snapshot
+
+    for provider in get_snapshot().providers:
+        if re.match(provider.api_pattern, url):
+            return _PROVIDERS.get(provider.id, provider.id)
+    return None
+
+
+class ApiReceipt(Receipt):
+    def __init__(self, call: ModelCall, client: Any, api: Api, *, is_background: bool) -> None:
+        super().__init__(call, client)
+        self._api, self._is_background = api, is_background
+
+    def read_whole(self, message: dict[str, Any]) -> Ending:
+        return self._with_usage(*self._api.read_whole(message))
+
+    def read_stream(self, body: Body) -> Ending:
+        return self._with_usage(*self._api.read_stream(body))
+
+    def read_nothing(self) -> Reply:
+        return self._with_usage(Reply(is_partial=True), None)[0]
+
+    def _with_usage(self, reply: Reply, problem: Any) -> Ending:
+        """A reply that reports no usage was billed all the same, and must count in a budget."""
+        if reply.usage is not None or (problem and not reply.text and not reply.tool_uses):
+            return reply, problem
+        if self._is_background and reply.id is not None:
+            in_background[reply.id] = self.call
+            if len(in_background) > _MOST_IN_BACKGROUND:
+                in_background.popitem(last=False)
+            return reply, problem
+        if self.call.run.limited and not reply.is_partial:
+            warn_once(
+                "A reply reported no usage, so the budget counts an estimate, without reasoning "
+                'tokens. For a chat stream, pass stream_options={"include_usage": True}.'
+            )
+        reply.usage, reply.is_estimated = self._estimate(reply), True
+        return reply, problem
+
+    def _estimate(self, reply: Reply) -> Usage:
+        request, intake, api = self.call.request, self.call.intake, self._api
+        # In the conventions' form, where an image's base64 does not count as text.
+        sent = [request.system, request.tools, *map(api.to_genai, request.messages)]
+        tokens_in = size_of(sent) // _BYTES_PER_TOKEN
+        if request.continues is not None and intake is not None:
+            tokens_in += intake.conversation.context_tokens
+        made = size_of(reply.text) + sum(size_of(list(use[1:])) for use in reply.tool_uses)
+        return Usage(tokens_in, -(-made // _BYTES_PER_TOKEN))
+
+
+def count_background(api: Api, response: Any) -> None:
+    """Price a background response, the first time that it is fetched with its usage."""
+    if not isinstance(response, dict) or not response.get("usage"):
+        return
+    if (first := in_background.pop(response.get("id", ""), None)) is not None:
+        call = ModelCall(first.request)
+        if call.run is first.run:  # the same turn, and its tool calls belong to that conversation
+            call.turn, call.intake = first.turn, first.intake
+        call.report(api.read_whole(response)[0])
