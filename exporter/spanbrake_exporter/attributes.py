@@ -104,6 +104,15 @@ PAUSE_ID: Final = "spanbrake.pause.id"
 PAUSE_REASON: Final = "spanbrake.pause.reason"
 PAUSE_DECISION: Final = "spanbrake.pause.decision"
 
+# Explicit events.
+EVENT_ID: Final = "spanbrake.event.id"  # what pairs it; a tool's is TOOL_CALL_ID
+EVENT_UNPAIRED: Final = "spanbrake.event.unpaired"  # a closing half whose opener was elsewhere
+EVENT_PARENT: Final = "spanbrake.event.parent_id"
+EVENT_PROVIDER_DURATION: Final = "spanbrake.event.provider_duration_ms"
+EVENT_TRIGGER: Final = "spanbrake.event.trigger"
+EVENT_USER: Final = "spanbrake.event.user_id"
+EVENT_STEP: Final = "spanbrake.event.at_step"
+
 # Agent spans. Totals include sub-agents.
 # completed, recovered (finished in spite of a failure), failed, loop, budget, turn_limit, policy,
 # aborted, truncated, refused, cancelled or interrupted.

@@ -21,7 +21,7 @@ def test_the_opentelemetry_names_are_where_we_look():
 def test_start_up_needs_no_network_and_names_what_an_sdk_lacks():
     done = run_program("""
         import sys
-        import anthropic.lib.tools._beta_runner as runner, anthropic.lib.tools._beta_functions as tools
+        from anthropic.lib.tools import _beta_functions as tools, _beta_runner as runner
         del runner.BaseSyncToolRunner, tools.BetaFunctionTool
         events = []
         sys.addaudithook(lambda event, _: event.startswith("socket.") and events.append(event))

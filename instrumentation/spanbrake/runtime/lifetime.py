@@ -43,6 +43,7 @@ class Lifetime:
         self._started = monotonic()
         self._handoffs: Handoffs | None = None
         self._record: FailureRecord | None = None
+        self._is_own_failure = False
 
     def begin(
         self, context: Context | None = None, *, start_time: int | None = None
@@ -62,9 +63,8 @@ class Lifetime:
                 self._handoffs.started(run)
         if identity.version is not None:
             marks[attr.AGENT_VERSION] = str(identity.version)
-        for key, value in (identity.metadata or {}).items():
-            is_plain = isinstance(value, str | int | float)
-            marks[f"{attr.METADATA_PREFIX}{key}"] = value if is_plain else to_text(value)
+        if identity.metadata:
+            marks.update(run.recorder.metadata(identity.metadata))
         name = f"invoke_agent {identity.name}"
         run.span = run.setup.start_span(
             name, marks, context=context, links=links, start_time=start_time
@@ -78,7 +78,9 @@ class Lifetime:
     def saw(self, item: object) -> None:
         """What a generator yields is its own affair."""
 
-    def end(self, error: BaseException | None, outcome: str | None = None) -> None:
+    def end(
+        self, error: BaseException | None, outcome: str | None = None, *, quietly: bool = False
+    ) -> None:
         """Raises ``Stopped`` if the run was stopped and the application has not yet heard."""
         run, root = self.run, self.run.root
         if run.outcome != "running":
@@ -96,7 +98,7 @@ class Lifetime:
             run.when_idle = self._end_span if waits else None
         if not waits:
             self._end_span()
-        if error is None and root.stop is not None and not root.stop_was_raised:
+        if error is None and root.stop is not None and not (root.stop_was_raised or quietly):
             raise run.stop_error()
 
     def _judge(
@@ -119,11 +121,9 @@ class Lifetime:
             return "cancelled", None
         ending = outcome or run.ending
         if ending not in (None, "completed"):
-            return str(ending), None if ending == "cancelled" else last
+            return str(ending), None if ending in ("cancelled", "interrupted") else last
         is_clean = all(record.verdict is not None for record in run.failures) and run.rules.observe
         return "completed" if is_clean or last is None else "recovered", None
-
-    _is_own_failure = False
 
     def _end_span(self) -> None:
         run = self.run

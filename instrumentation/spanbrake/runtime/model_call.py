@@ -69,14 +69,10 @@ class ModelCall:
 
     def check(self, *, reserve: bool = False) -> Steps[None]:
         """The gate alone, for a request that another process may or may not go on to make."""
-        run, request = self.run, self.request
+        run = self.run
         if run.root.stop is not None:
             raise run.stop_error()
-        try:
-            if request.format is not None:
-                self.intake = take_in(run, request, request.format)
-        except Exception:
-            report_fault("read a request")
+        self.read()
         try:
             if run.overdue is not None or run.parent is not None:
                 yield from settle_overdue(run)
@@ -91,6 +87,13 @@ class ModelCall:
             raise
         if not reserve:
             self._release()
+
+    def read(self) -> None:
+        try:
+            if self.request.format is not None:
+                self.intake = take_in(self.run, self.request, self.request.format)
+        except Exception:
+            report_fault("read a request")
 
     def begin(self, start_time: int | None = None) -> None:
         """In place of ``admit`` and ``start``, for a call that it is too late to refuse."""

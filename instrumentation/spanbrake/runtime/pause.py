@@ -62,9 +62,7 @@ def ask(
         resumed=run.root.is_resumed,
     )
     approvals, home = approvals_of(run), run.setup.home
-    with run.lock:
-        for ledger in run.ledgers:
-            ledger.pause()
+    run.pause()
     try:
         decision: Decision = yield (
             lambda: approvals.ask(question, home=home),
@@ -78,7 +76,5 @@ def ask(
         span.set_attribute(attr.OUTCOME, "cancelled")
         raise
     finally:
-        with run.lock:
-            for ledger in run.ledgers:
-                ledger.resume()
+        run.resume()
         span.end()

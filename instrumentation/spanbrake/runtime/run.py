@@ -191,6 +191,17 @@ class RunState:
                     return spent
         return None
 
+    def pause(self) -> None:
+        """Stop the clocks, until ``resume``: waiting for a person is not the agent's time."""
+        with self.lock:
+            for ledger in self.ledgers:
+                ledger.pause()
+
+    def resume(self) -> None:
+        with self.lock:
+            for ledger in self.ledgers:
+                ledger.resume()
+
     @property
     def seconds_left(self) -> float:
         enforced = (ledger.seconds_left for ledger, is_enforced in self.limited if is_enforced)

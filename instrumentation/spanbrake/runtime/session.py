@@ -59,7 +59,7 @@ def current_session() -> Session | None:
     found = _current.get()
     while found is not None and found.is_left_behind:
         _current.set(found := found.outer)
-        session_labels.set(found and found.labels)
+        session_labels.set(None if found is None else found.labels)
     return found
 
 

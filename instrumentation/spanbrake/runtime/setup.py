@@ -12,7 +12,7 @@ from spanbrake.guard.budget import is_amount
 from spanbrake.guard.classify import Rule
 from spanbrake.guard.failures import FailureRecord
 from spanbrake.guard.loops import LoopDetector
-from spanbrake.runtime import hooks, state, warnings
+from spanbrake.runtime import hooks, pairs, state, warnings
 from spanbrake.runtime.checks import require, require_each
 from spanbrake.runtime.unread import finish_unread
 from spanbrake.tracing.metrics import Metrics
@@ -96,7 +96,7 @@ def instrument(
             recorder.metrics = Metrics(meter_provider, _count_drops)
             setup.pipeline = Pipeline(tracer_provider, settings, recorder)
             # Exit handlers run last first, so this comes before the exporters' flush.
-            atexit.register(finish_unread)
+            atexit.register(_end_open_spans)
         state.current, _arguments = setup, arguments
         _share_approvals(setup)
     hooks.install()
@@ -118,8 +118,8 @@ def shutdown() -> None:
     """Send what is left and undo ``instrument()``. Guards inside ``agent`` scopes still hold."""
     global _arguments
     with _lock:
-        finish_unread()
-        atexit.unregister(finish_unread)
+        _end_open_spans()
+        atexit.unregister(_end_open_spans)
         warnings.forget()
         setup, state.current, _arguments = state.current, state.Setup(), None
         if setup.approvals is not None or setup.home is not None:
@@ -129,6 +129,11 @@ def shutdown() -> None:
                 setup.pipeline.shutdown()
         except Exception:
             report_fault("shut down")
+
+
+def _end_open_spans() -> None:
+    finish_unread()
+    pairs.give_up_all()
 
 
 def _share_approvals(setup: state.Setup) -> None:

@@ -71,7 +71,7 @@ class ToolCall:
             self.asked = None if is_helper else conversations.take(name, arguments, id)
             self.conversation = self.asked.conversation if self.asked else conversations.latest
         self.id: str | None = self.asked.use.id if self.asked else id
-        self._is_judged = not is_helper and bool(not run.is_ambient or run.trace_id or self.asked)
+        self.is_judged = not is_helper and bool(not run.is_ambient or run.trace_id or self.asked)
 
     def perform(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -201,8 +201,16 @@ class ToolCall:
 
     def infer(self, result: Any, is_error: bool, span: trace.Span | None = None) -> None:
         """Record a call that has already run. A stop is too late for it, but not for the next."""
-        run = self.run
         self.is_inferred = span is None
+        self.watch(span)
+        loop = self.record
+        self.returned(result, is_error=is_error)
+        self.record = loop or self.record
+        self.end()
+
+    def watch(self, span: trace.Span | None = None) -> None:
+        """In place of ``admit``, for a call that we have no means to refuse."""
+        run = self.run
         start_tool_span(self, span)
         if run.rules.gates:
             warn_once(
@@ -213,11 +221,7 @@ class ToolCall:
             assert self.verdict is not None
             self.warning = self.verdict.message
             run.overdue = self.record
-        self._count()
-        loop = self.record
-        self.returned(result, is_error=is_error)
-        self.record = loop or self.record
-        self.end()
+        self._count(runs_anyway=True)
 
     def end(self) -> None:
         if self.has_ended:
@@ -285,7 +289,7 @@ class ToolCall:
     def _check_loop(self) -> bool:
         """Ask the detector. True if the verdict calls for more than a warning."""
         run = self.run
-        if not self._is_judged:
+        if not self.is_judged:
             return False
         try:
             self.identity = identity = identify(self.name, self.arguments)
@@ -334,11 +338,11 @@ class ToolCall:
             self.warning = None
             self.refuse(f"This call was not run. {self.verdict.message}")
 
-    def _count(self) -> None:
+    def _count(self, *, runs_anyway: bool = False) -> None:
         run = self.run
         with run.lock:
             spent = run.check_budget(model_call=False) if run.limited else None
-            if spent is None or self.is_inferred:
+            if spent is None or runs_anyway:
                 for ledger in run.ledgers:
                     ledger.tool_calls += 1
         if spent is not None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from opentelemetry.trace import Span, Status, StatusCode
 
@@ -18,6 +20,7 @@ from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.faults import report_fault
 
+_METADATA_LIMIT = 4096
 CONTENT_LIMIT = 250_000  # characters in one attribute
 
 
@@ -45,6 +48,16 @@ class Recorder:
     def limit(self, span: Span) -> int:
         cut_at = value_length_limit(span)
         return CONTENT_LIMIT if cut_at is None else min(cut_at, CONTENT_LIMIT)
+
+    def metadata(self, fields: Mapping[str, Any]) -> Marks:
+        """The application's own fields, under a prefix that keeps them clear of every other."""
+        return {f"{attr.METADATA_PREFIX}{key}": self._plain(value) for key, value in fields.items()}
+
+    def _plain(self, value: object) -> object:
+        if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+            return value
+        text = self.scrubber.json(value, _METADATA_LIMIT)
+        return json.loads(text) if text.startswith('"') else text
 
     def add_content(self, span: Span, values: Marks) -> None:
         """Scrub values and write them as JSON. The caller has checked the capture level."""

@@ -1,5 +1,8 @@
 """The ``anthropic`` SDK. ``instrument()`` and ``agent()`` install this by themselves."""
 
-from spanbrake.integrations.anthropic.seams import install
 
-__all__ = ["install"]
+def install() -> list[str]:
+    """Hook what this version has. Returns what it leaves uncovered."""
+    from spanbrake.integrations.anthropic import seams  # the message format alone needs no SDK
+
+    return seams.install()

@@ -1,0 +1,1 @@
+"""Explicit events, for runtimes that only offer callbacks. ``spanbrake.event`` is their name."""
