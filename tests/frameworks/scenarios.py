@@ -324,7 +324,7 @@ class Scenarios:
     def test_the_example_runs(self, tmp_path):
         example = EXAMPLES / f"guard_{self.driver.framework}.py"
         with self.driver.server(lambda request: "Hello") as server:
-            env = clean_env(HOME=tmp_path, **self.driver.environment(server))
+            env = clean_env(**{"HOME": tmp_path, **self.driver.environment(server)})
             done = subprocess.run(
                 [sys.executable, example], env=env, cwd=tmp_path, capture_output=True, text=True
             )
