@@ -43,12 +43,16 @@ class Lifetime:
         self._started = monotonic()
         self._handoffs: Handoffs | None = None
         self._record: FailureRecord | None = None
-        self._is_own_failure = False
+        self._is_own_failure = self._owns_span = False
 
     def begin(
-        self, context: Context | None = None, *, start_time: int | None = None
+        self,
+        context: Context | None = None,
+        *,
+        start_time: int | None = None,
+        span: trace.Span | None = None,
     ) -> Steps[place.Place]:
-        """Start the span. Returns the place in which the run's code is to run."""
+        """Start the span, or add to a framework's. Returns where the run's code is to run."""
         run, identity, call = self.run, self._identity, place.current_call.get()
         links = []
         if identity.resume is not None and run.setup.pipeline is not None:
@@ -66,9 +70,14 @@ class Lifetime:
         if identity.metadata:
             marks.update(run.recorder.metadata(identity.metadata))
         name = f"invoke_agent {identity.name}"
-        run.span = run.setup.start_span(
-            name, marks, context=context, links=links, start_time=start_time
-        )
+        self._owns_span = span is None
+        if span is None:
+            span = run.setup.start_span(
+                name, marks, context=context, links=links, start_time=start_time
+            )
+        else:
+            span.set_attributes(marks)
+        run.span = span
         run.trace_id = run.span.get_span_context().trace_id
         run.context = self.outside = otel_context.get_current() if context is None else context
         if run.span is not trace.INVALID_SPAN:
@@ -94,7 +103,7 @@ class Lifetime:
             report_fault("end a run")
         with run.lock:
             # A reply that is read after the scope is left still belongs in the totals.
-            waits = run.open_calls > 0 and error is None
+            waits = run.open_calls > 0 and error is None and self._owns_span
             run.when_idle = self._end_span if waits else None
         if not waits:
             self._end_span()
@@ -138,7 +147,8 @@ class Lifetime:
         except Exception:
             report_fault("record a run")
         finally:
-            run.span.end()
+            if self._owns_span:
+                run.span.end()
 
     def _write(self) -> None:
         run, record = self.run, self._record

@@ -95,10 +95,10 @@ class ModelCall:
         except Exception:
             report_fault("read a request")
 
-    def begin(self, start_time: int | None = None) -> None:
+    def begin(self, start_time: int | None = None, span: trace.Span | None = None) -> None:
         """In place of ``admit`` and ``start``, for a call that it is too late to refuse."""
         self._enter_run()
-        self.start(start_time=start_time)
+        self.start(span, start_time=start_time)
 
     def report(self, reply: Reply, *, start_time: int | None = None) -> None:
         """Record a call that is over."""
