@@ -199,8 +199,12 @@ def _tokens(text: str, words: bytes) -> Iterator[Finding]:
     token = _pattern(_TOKEN, re.ASCII)
     reached = 0
     for start, end in _runs(words, 16):
+        run = text[start:end]
+        if run.count("_") * 12 >= len(run) and "-" not in run and run.islower():
+            continue  # short words joined into a name, as in most code
         # A token can begin just before its run (ya29.) or within it (KEY_sk-), and end after it.
-        for match in token.finditer(text, max(reached, start - 5), end + 32):
+        last = end + 32 if text.startswith(".", end) else end
+        for match in token.finditer(text, max(reached, start - 5), last):
             whole = token.match(text, match.start()) or match
             reached = whole.end()
             yield match.start(), reached, REDACTED

@@ -12,6 +12,7 @@ from spanbrake_exporter._intake import CHUNK, Intake
 from spanbrake_exporter._lane import Lane, Waiter
 from spanbrake_exporter._pipeline import Pipeline
 from spanbrake_exporter._records import ERROR, Record
+from spanbrake_exporter.destinations import Local
 from spanbrake_exporter.faults import logger
 from spanbrake_exporter.spool import Route, SpoolFull
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _TICK = 0.55  # between two looks at the queue
 _GRACE = 0.25  # for a destination to accept a batch before it is written to disk
 _HEARTBEAT_SECONDS = 5.0
+_TRIES_AT_EXIT = 2
 _EVERY_DESTINATION = "every destination"
 
 
@@ -81,8 +83,13 @@ class Worker:
         # This exporter will never see them end.
         self._offer([self._interrupted(span) for span in list(runs.values())], self._journalled)
         self._journalled = set()
-        # What a failing destination has not taken is safe on disk, so there is no need to insist.
-        return self.flush(deadline, patience=math.inf if self.backlog.memory.depths() else 2)
+        self.backlog.on_disk(self.backlog.disk.close_dead_runs)
+        # What is safe on disk need not be insisted on, and a failed disk will not take the store.
+        at_risk = {depth.route for depth in self.backlog.memory.depths()} - {Route.to(Local())}
+        return [
+            lane.wait(deadline, math.inf if lane.route in at_risk else _TRIES_AT_EXIT)
+            for lane in self.lanes
+        ]
 
     def close(self) -> bool:
         self._drain()

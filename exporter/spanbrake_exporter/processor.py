@@ -135,8 +135,11 @@ class DurableSpanProcessor(SpanProcessor):
     def force_flush(self, timeout_millis: float = 30_000) -> bool:
         """True only if every span that ended before now was delivered, and none was dropped."""
         intake = self._intakes.get(os.getpid())
-        if intake is None or not self._is_on:
-            return self._is_on or not (self.stats().spooled or self.stats().dropped)
+        if intake is None:
+            return True
+        if not self._is_on:
+            stats = self.stats()
+            return not (stats.queued or stats.spooled or stats.dropped)
         deadline = time.monotonic() + timeout_millis / 1000
         waiters = intake.ask(lambda worker: worker.flush(deadline), deadline)
         is_clear = _wait(waiters, deadline)

@@ -344,7 +344,9 @@ class Spool:
                 if not self.exists():
                     self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                     os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
-                with closing(sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None)) as db:
+                with closing(
+                    sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+                ) as db:
                     yield db
             except (OSError, sqlite3.Error) as error:
                 if getattr(error, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):

@@ -1,11 +1,12 @@
 """What spanbrake's processor and the stock SDK's lose, and cost, when things go wrong.
 
-    python tests/benchmarks/delivery.py [burst] [outage] [kills] [latency] [throughput]
+    python tests/benchmarks/delivery.py [burst] [outage] [kills] [latency] [throughput] [scrubbing]
 
-With no argument all five run, which takes about a quarter of an hour.
+With no argument all run, which takes about a quarter of an hour.
 """
 
 import argparse
+import inspect
 import json
 import random
 import sqlite3
@@ -16,9 +17,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from spanbrake_exporter import Scrubber
 from support.otlp import Receiver, Reply
 from support.tools import clean_env
 
@@ -176,8 +179,32 @@ def throughput(_):
         )
 
 
+def scrubbing(_):
+    """The cost of 2 KB of captured content, over many different pieces of each kind."""
+    rows = [
+        {"id": n * 1371, "name": f"Item {n}", "at": "2026-03-01T10:00:00Z", "price": n / 8}
+        for n in range(2000)
+    ]
+    samples = {
+        "prose": "".join(topics.values()),
+        "code": inspect.getsource(argparse),
+        "JSON text": json.dumps(rows),
+    }
+    scrub = Scrubber().text
+    for kind, text in samples.items():
+        pieces = [text[start : start + 2048] for start in range(0, 40 * 2048, 2048)]
+        rounds = []
+        for _ in range(50):
+            began = time.process_time()
+            list(map(scrub, pieces))
+            rounds.append((time.process_time() - began) / len(pieces))
+        print(f"scrubbing 2 KB of {kind}: {statistics.median(rounds) * 1e6:.0f} µs")
+
+
 if __name__ == "__main__":
-    scenarios = {run.__name__: run for run in (burst, outage, kills, latency, throughput)}
+    scenarios = {
+        run.__name__: run for run in (burst, outage, kills, latency, throughput, scrubbing)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SCENARIO", help=", ".join(scenarios))
     parser.add_argument("--outage", type=float, default=300, help="its least length in seconds")

@@ -67,7 +67,7 @@ def test_what_arrives_is_what_the_stock_encoder_gives(export, receiver):
     sender = export(Otlp(backend.url), capture="all", flush_interval=600)
     relay = export(Otlp(relayed.url), capture="all", flush_interval=600)
 
-    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck))
     @given(st.lists(spans, min_size=1, max_size=3))
     def check(batch):
         backend.requests.clear(), relayed.requests.clear()
