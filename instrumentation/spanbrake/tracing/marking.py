@@ -12,18 +12,27 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from spanbrake.guard.budget import Ledger
 from spanbrake.guard.classify import classify_code
 from spanbrake.guard.failures import FailureRecord
 from spanbrake.guard.loops import LoopDetector, Verdict, identify
 from spanbrake.tracing import marks as mark
-from spanbrake.tracing.dialects import OPERATIONS, Attributes, Step, read_step
+from spanbrake.tracing.dialects import (
+    OPERATIONS,
+    VERCEL_OPERATION,
+    Attributes,
+    Step,
+    read_inner_failure,
+    read_step,
+)
 from spanbrake.tracing.marks import Marks
 from spanbrake.tracing.prices import Cost, Prices
+from spanbrake.tracing.sightings import Sighting, Sightings
+from spanbrake.tracing.totals import Totals
 from spanbrake.tracing.usage import usage_attributes
 from spanbrake_exporter import attributes as attr
 
 FINAL_ANSWERS = frozenset({"end_turn", "stop", "stop_sequence"})
+_NAMES = {"model": attr.REQUEST_MODEL, "tool": attr.TOOL_NAME, "agent": attr.AGENT_NAME}
 _unseen = itertools.count()
 _MOST_PER_TRACE = 1000  # agents, and spans whose children have ended before them
 
@@ -41,31 +50,33 @@ class EndedSpan(NamedTuple):
     """The span id of the nearest agent above this span, where that is known."""
     is_outermost: bool | None = None
     """Whether no agent is above this span. If not given: whether it has no parent."""
-
-
-@dataclass(slots=True)
-class _Totals:
-    ledger: Ledger = field(default_factory=lambda: Ledger("", None))
-    worst: Verdict | None = None
-    failures: int = 0
-
-    def merge(self, other: _Totals) -> None:
-        mine, theirs = self.ledger, other.ledger
-        mine.add("", theirs.cost_usd, theirs.input_tokens, theirs.output_tokens, 0)
-        mine.cache_read_tokens += theirs.cache_read_tokens
-        mine.turns += theirs.turns
-        mine.tool_calls += theirs.tool_calls
-        mine.unpriced_model = mine.unpriced_model or theirs.unpriced_model
-        self.worst = mark.worse(self.worst, other.worst)
-        self.failures += other.failures
+    start_time: int = 0
+    library: str | None = None
+    """The instrumentation scope. With ``start_time``, it lets a second library's span for a call
+    be known also where it is not the parent of the first."""
 
 
 @dataclass(slots=True)
 class _Agent:
-    detector: LoopDetector
+    detector: LoopDetector | None = None  # made for the first tool call
     turn: int = 0
     turn_cost: float = 0.0
     looped: bool = False
+    has_answered: bool = False
+    tools_come_first: bool = False
+
+    def start_turn(self, step: Step, cost: float | None) -> None:
+        self.move_on()
+        self.turn += 1
+        self.turn_cost = cost or 0.0
+        self.has_answered = step.finish_reason in FINAL_ANSWERS
+        if self.detector is not None:
+            self.detector.new_turn()
+
+    def move_on(self) -> None:
+        """Whatever follows a final answer follows a new message."""
+        if self.has_answered:
+            self.detector, self.looped, self.has_answered = None, False, False
 
 
 @dataclass(slots=True)
@@ -73,7 +84,7 @@ class _Trace:
     cost_usd: float = 0.0
     agents: dict[object, _Agent] = field(default_factory=dict)
     # Totals climb the tree as spans end: each waits here under its parent's id.
-    below: dict[int, _Totals] = field(default_factory=dict)
+    below: dict[int, Totals] = field(default_factory=dict)
 
 
 class Marker:
@@ -95,6 +106,7 @@ class Marker:
         self._most_traces = most_traces
         self._on_step = on_step
         self._traces: OrderedDict[int, _Trace] = OrderedDict()
+        self._sightings = Sightings()
 
     def follows(self, trace_id: int) -> bool:
         """Whether spans of this trace that are no steps are of use, to carry totals upwards."""
@@ -106,13 +118,18 @@ class Marker:
     def mark(self, span: EndedSpan) -> Marks:
         """The attributes to add to a span: none if it is no step, or was marked before."""
         step = read_step(span.attributes, error=span.error)
-        if step is None and span.trace_id not in self._traces:
+        inner_failure = None if step else read_inner_failure(span.attributes, span.error)
+        if step is None and inner_failure is None and span.trace_id not in self._traces:
             return {}
         trace = self._trace(span.trace_id)
         totals = trace.below.pop(span.span_id, None)
         marks: Marks = {}
         if step is not None:
-            marks = self._mark_step(span, step, trace, totals := totals or _Totals())
+            marks = self._mark_step(span, step, trace, totals := totals or Totals())
+            totals.pass_through(step)
+        elif inner_failure is not None:
+            totals = totals or Totals()
+            totals.inner_failure = inner_failure
         if span.parent_id is None:
             self.forget(span.trace_id)
         elif totals is not None:
@@ -125,17 +142,46 @@ class Marker:
     def describe(self, step: Step, attributes: Attributes) -> tuple[Marks, Cost | None]:
         """What a step says by itself: the standard names that it lacks, and its cost."""
         marks: Marks = {attr.OPERATION: OPERATIONS[step.kind]}
-        cost = None
         if step.name is not None:
-            names = {"model": attr.REQUEST_MODEL, "tool": attr.TOOL_NAME, "agent": attr.AGENT_NAME}
-            marks[names[step.kind]] = step.name
+            marks[_NAMES[step.kind]] = step.request_model or step.name
+        if step.id is not None:
+            marks[attr.TOOL_CALL_ID if step.kind == "tool" else attr.RESPONSE_ID] = step.id
+        if step.provider is not None:
+            marks[attr.PROVIDER] = step.provider
+        if step.is_cancelled:
+            marks[attr.OUTCOME] = "cancelled"
+        cost = self._price(step, attributes)
         if step.usage is not None:
-            cost = self._prices.cost(step.provider, step.name or "", step.usage)
-            priced = usage_attributes(step.usage, cost)
-            if attr.COST in attributes:
-                priced = {key: value for key, value in priced.items() if ".cost" not in key}
-            marks.update(priced)
+            marks.update(usage_attributes(step.usage, cost))
         return {key: value for key, value in marks.items() if key not in attributes}, cost
+
+    def complete(self, span: EndedSpan, step: Step) -> None:
+        """For a step that is counted elsewhere: add what the spans beneath it told."""
+        trace = self._traces.get(span.trace_id)
+        if trace is not None and (totals := trace.below.pop(span.span_id, None)) is not None:
+            totals.complete(step)
+
+    def note(self, span: EndedSpan, step: Step, cost_usd: float | None = None) -> None:
+        """Remember a call that has been counted, in case another library's span for it comes."""
+        if span.library is not None:
+            self._sightings.add(step, _sighting(span, step, cost_usd))
+
+    def claim(self, span: EndedSpan, step: Step) -> Sighting | None:
+        """Another library's span for the same call, if one was counted."""
+        return None if span.library is None else self._sightings.claim(step, _sighting(span, step))
+
+    def _price(self, step: Step, attributes: Attributes) -> Cost | None:
+        """A cost that is on the span stands. One under a library's own name is the last resort."""
+        stated = None if step.stated_cost is None else Cost(step.stated_cost)
+        if step.usage is None or (stated is not None and attr.COST in attributes):
+            return stated if step.usage else None
+        names = [step.name, step.request_model]
+        if step.provider == "aws.bedrock":  # only the request says which region's price applies
+            names.reverse()
+        for name in filter(None, names):
+            if (cost := self._prices.cost(step.provider, name, step.usage)) is not None:
+                return cost
+        return stated
 
     def _trace(self, trace_id: int) -> _Trace:
         trace = self._traces.get(trace_id)
@@ -152,55 +198,102 @@ class Marker:
         if key not in trace.agents:
             if len(trace.agents) >= _MOST_PER_TRACE:
                 del trace.agents[next(iter(trace.agents))]
-            trace.agents[key] = _Agent(self._loops.fresh())
+            trace.agents[key] = _Agent()
         return trace.agents[key]
 
-    def _mark_step(self, span: EndedSpan, step: Step, trace: _Trace, totals: _Totals) -> Marks:
+    def _mark_step(self, span: EndedSpan, step: Step, trace: _Trace, totals: Totals) -> Marks:
         if is_marked(span.attributes):
-            self._count(span, step, trace, totals, span.attributes)
-            totals.failures += attr.FAILURE_ID in span.attributes and step.kind != "agent"
+            if step.kind != "agent" and attr.DUPLICATE not in span.attributes:
+                cost_usd = step.stated_cost if attr.COST in span.attributes else None
+                self._count(span, step, trace, totals, cost_usd)
+                totals.failures += attr.FAILURE_ID in span.attributes
             return {}
-        if step.kind == "model" and totals.ledger.turns:
-            # Two libraries traced one request. The inner span has the price.
+        if step.kind != "agent" and self._is_duplicate(span, step, trace, totals):
             return {attr.DUPLICATE: True}
-        marks, _ = self.describe(step, span.attributes)
-        self._count(span, step, trace, totals, marks if attr.COST in marks else span.attributes)
-        record = None
+        totals.complete(step)
+        marks, cost = self.describe(step, span.attributes)
         if step.kind == "agent":
             trace.agents.pop(span.span_id, None)
-            marks.update(_agent_marks(span, step, totals))
-            turn = totals.ledger.turns
+            record = _mark_agent(span, step, trace, totals, marks)
         else:
-            agent = self._agent(span, trace)
-            if step.kind == "model":
-                _start_turn(agent, step, marks.get(attr.COST, 0.0))
-            elif (verdict := _judge(agent, step)) is not None:
-                marks.update(mark.loop_marks(verdict, observed=True))
-                totals.worst = mark.worse(totals.worst, verdict)
-                record = _loop_record(span, step, trace, agent, verdict)
-            turn = marks[attr.TURN] = max(agent.turn, 1)
-        record = record or _failure_record(span, step, trace, turn)
+            record = self._mark_call(span, step, trace, totals, marks, cost)
         if record is not None:
             marks.update(mark.failure_marks(record))
-            totals.failures += 1
+            totals.failures, totals.last_failure = totals.failures + 1, record
+        if step.error_type is not None and attr.ERROR_TYPE not in span.attributes:
+            marks[attr.ERROR_TYPE] = step.error_type
         if self._on_step is not None:
             self._on_step(span, step, marks, record)
         return marks
 
-    @staticmethod
-    def _count(
-        span: EndedSpan, step: Step, trace: _Trace, totals: _Totals, priced: Attributes
-    ) -> None:
-        ledger = totals.ledger
+    def _mark_call(
+        self,
+        span: EndedSpan,
+        step: Step,
+        trace: _Trace,
+        totals: Totals,
+        marks: Marks,
+        cost: Cost | None,
+    ) -> FailureRecord | None:
+        agent, record = self._count(span, step, trace, totals, cost.total if cost else None), None
+        turn = agent.turn
         if step.kind == "tool":
-            ledger.tool_calls += 1
-        elif step.kind == "model" and attr.DUPLICATE not in span.attributes:
-            ledger.turns += 1
-            if (usage := step.usage) is not None:
-                given = priced.get(attr.COST)
-                cost = float(given) if isinstance(given, int | float) else None
-                ledger.add(step.name or "?", cost, usage.input, usage.output, usage.cache_read)
-                trace.cost_usd += cost or 0.0
+            # Under Vercel's older names, a turn's span ends after those of its tools.
+            agent.tools_come_first |= not turn and VERCEL_OPERATION in span.attributes
+            turn = max(turn + agent.tools_come_first, 1)
+            if (verdict := self._judge(agent, step)) is not None:
+                marks.update(mark.loop_marks(verdict, observed=True))
+                totals.worst = mark.worse(totals.worst, verdict)
+                # Nothing stops the agent here, so one record stands for the whole loop.
+                if verdict.action == "stop" and not agent.looped:
+                    agent.looped = True
+                    failure = ("loop", verdict.reason, "LoopDetected")
+                    record = _record(span, step, trace, turn, failure, verdict)
+        marks[attr.TURN] = turn
+        return record or _failure_record(span, step, trace, turn)
+
+    def _is_duplicate(self, span: EndedSpan, step: Step, trace: _Trace, totals: Totals) -> bool:
+        """Whether another span of this call came first. That one has the price and the marks."""
+        first = self.claim(span, step)
+        if first is None or totals.holds(step):
+            return totals.holds(step)
+        is_elsewhere = first.trace_id != span.trace_id
+        # Where the first span is outside this one's agent, the agent still made the call.
+        if is_elsewhere or (first.agent_id is None and first.parent_id != span.parent_id):
+            totals.add(step, first.cost_usd)
+        if step.kind == "model" and (is_elsewhere or first.agent_id != _agent_id(span)):
+            self._agent(span, trace).start_turn(step, first.cost_usd)
+            trace.cost_usd += (first.cost_usd or 0.0) if is_elsewhere else 0.0
+        return True
+
+    def _count(
+        self, span: EndedSpan, step: Step, trace: _Trace, totals: Totals, cost_usd: float | None
+    ) -> _Agent:
+        agent = self._agent(span, trace)
+        if step.kind == "model":
+            agent.start_turn(step, cost_usd)
+            trace.cost_usd += cost_usd or 0.0
+        elif totals.ledger.turns:
+            agent.has_answered = False  # it was a model inside the tool that answered
+        else:
+            agent.move_on()
+        totals.add(step, cost_usd)
+        self.note(span, step, cost_usd)
+        return agent
+
+    def _judge(self, agent: _Agent, step: Step) -> Verdict | None:
+        if agent.detector is None:
+            agent.detector = self._loops.fresh()
+        if step.name is None or not is_comparable(step):
+            record_unseen(agent.detector, step.name or "")
+            return None
+        call = identify(step.name, step.arguments)
+        verdict = agent.detector.check_call(call)
+        agent.detector.record_call(
+            call, answer_of(step), step.error_type is not None, cost_usd=agent.turn_cost
+        )
+        agent.turn_cost = 0.0
+        return verdict
 
 
 def is_marked(attributes: Attributes) -> bool:
@@ -238,38 +331,27 @@ def answer_of(step: Step) -> object:
     return step.result if step.result is not None else f"{step.error_type}: {step.error_message}"
 
 
-def _start_turn(agent: _Agent, step: Step, cost: float) -> None:
-    agent.turn += 1
-    agent.detector.new_turn()
-    agent.turn_cost = cost
-    if step.finish_reason in FINAL_ANSWERS:
-        # Whatever follows a final answer follows a new message.
-        agent.detector.reset()
-        agent.looped = False
+def outcome_of(agent: Step, *, failures: int = 0) -> str:
+    if agent.error_type is not None:
+        return "failed"
+    return "cancelled" if agent.is_cancelled else "recovered" if failures else "completed"
 
 
-def _judge(agent: _Agent, step: Step) -> Verdict | None:
-    if step.name is None or not is_comparable(step):
-        record_unseen(agent.detector, step.name or "")
-        return None
-    call = identify(step.name, step.arguments)
-    verdict = agent.detector.check_call(call)
-    agent.detector.record_call(
-        call, answer_of(step), step.error_type is not None, cost_usd=agent.turn_cost
+def _agent_id(span: EndedSpan) -> int | None:
+    return None if span.is_outermost else span.agent_id
+
+
+def _sighting(span: EndedSpan, step: Step, cost_usd: float | None = None) -> Sighting:
+    return Sighting(
+        span.library or "",
+        span.trace_id,
+        span.parent_id,
+        _agent_id(span),
+        span.start_time,
+        span.end_time,
+        step.id,
+        cost_usd,
     )
-    agent.turn_cost = 0.0
-    return verdict
-
-
-def _loop_record(
-    span: EndedSpan, step: Step, trace: _Trace, agent: _Agent, verdict: Verdict
-) -> FailureRecord | None:
-    """Nothing stops the agent here, so one record stands for the whole loop."""
-    if verdict.action != "stop" or agent.looped:
-        return None
-    agent.looped = True
-    failure = ("loop", verdict.reason, "LoopDetected")
-    return _record(span, step, trace, max(agent.turn, 1), failure, verdict)
 
 
 def _failure_record(span: EndedSpan, step: Step, trace: _Trace, turn: int) -> FailureRecord | None:
@@ -286,6 +368,7 @@ def _record(
     verdict: Verdict | None,
 ) -> FailureRecord:
     session = span.attributes.get(attr.SESSION_ID) or span.attributes.get(attr.CONVERSATION_ID)
+    agent = step.name if step.kind == "agent" else span.attributes.get(attr.AGENT_NAME)
     return FailureRecord(
         # From the span, so that a span that is delivered twice is still one failure.
         id=f"{span.span_id:016x}",
@@ -296,6 +379,7 @@ def _record(
         message=step.error_message,
         input=step.arguments,
         turn=turn,
+        agent=None if agent is None else str(agent),
         cost_usd=trace.cost_usd,
         session_id=None if session is None else str(session),
         trace_id=f"{span.trace_id:032x}",
@@ -304,14 +388,19 @@ def _record(
     )
 
 
-def _agent_marks(span: EndedSpan, step: Step, totals: _Totals) -> Marks:
-    marks = mark.total_marks(totals.ledger)
-    finished = "recovered" if totals.failures else "completed"
-    marks[attr.RUN_OUTCOME] = finished if step.error_type is None else "failed"
-    if totals.failures:
-        marks[attr.RUN_FAILURES] = totals.failures
+def _mark_agent(
+    span: EndedSpan, step: Step, trace: _Trace, totals: Totals, marks: Marks
+) -> FailureRecord | None:
+    marks.update(mark.total_marks(totals.ledger))
+    marks[attr.RUN_OUTCOME] = outcome_of(step, failures=totals.failures)
+    record, last = _failure_record(span, step, trace, totals.ledger.turns), totals.last_failure
+    if record is not None and last is not None and last.error_type == record.error_type:
+        marks.update(mark.failure_marks(last))  # a step's error, on its way up
+        record = None
+    if failures := totals.failures + (record is not None):
+        marks[attr.RUN_FAILURES] = failures
     if totals.worst is not None:
         marks.update(mark.loop_marks(totals.worst, observed=True))
     if span.parent_id is None if span.is_outermost is None else span.is_outermost:
         marks[attr.ROOT] = True
-    return marks
+    return record

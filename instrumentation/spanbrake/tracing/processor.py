@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -13,18 +14,27 @@ from opentelemetry.sdk.trace import Span, SpanProcessor
 
 from spanbrake.guard.failures import FailureRecord
 from spanbrake.guard.loops import LoopDetector
-from spanbrake.tracing.dialects import Step, kind_of, read_step
+from spanbrake.tracing.dialects import Kind, Step, kind_of, read_step
 from spanbrake.tracing.marking import EndedSpan, Marker, is_marked
 from spanbrake.tracing.marks import Marks
 from spanbrake.tracing.prices import Price, Prices
 from spanbrake.tracing.recorder import Recorder
 from spanbrake.tracing.scope import Scope, current_scope, session_labels
+from spanbrake.tracing.sdk import value_length_limit
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import report_fault
 from spanbrake_exporter.settings import Settings
 
 SCOPE_NAME = "spanbrake"
 _ORIGIN = "_spanbrake_origin"
+_SDK_SCOPE = "com.anthropic.sdk."
+_DEEPEST = 64  # how far above a span its agent is looked for
+_CALLS: Mapping[str, Kind] = {"chat": "model", "execute_tool": "tool"}
+# Enough of a span to know its call again.
+_LIKENESS = {
+    "model": (attr.OPERATION, attr.RESPONSE_ID, attr.INPUT_TOKENS, attr.COST),
+    "tool": (attr.OPERATION, attr.TOOL_CALL_ID, attr.TOOL_NAME),
+}
 
 
 class _Origin(NamedTuple):
@@ -52,6 +62,8 @@ class AgentSpanProcessor(SpanProcessor):
     ) -> None:
         settings = Settings.resolve(capture=capture)
         self._recorder: Recorder | None = None
+        # Until a third library makes a span, the calls that the guard marked can have no second.
+        self._has_company = False
         if not settings.disabled:
             self.use(
                 Recorder(
@@ -72,9 +84,16 @@ class AgentSpanProcessor(SpanProcessor):
         self._recorder = recorder
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if self._recorder is not None and not _is_ours(span):
-            parent = trace.get_current_span(parent_context)
-            setattr(span, _ORIGIN, _Origin(parent, current_scope.get(), session_labels.get()))
+        if self._recorder is None:
+            return
+        library = _library_of(span)
+        if library == SCOPE_NAME:
+            if not self._has_company:
+                return
+        elif span.kind is not trace.SpanKind.SERVER and not library.startswith(_SDK_SCOPE):
+            self._has_company = True
+        parent = trace.get_current_span(parent_context)
+        setattr(span, _ORIGIN, _Origin(parent, current_scope.get(), session_labels.get()))
 
     def _on_ending(self, span: Span) -> None:
         # The one hook in which a span is both complete and still writable.
@@ -82,73 +101,126 @@ class AgentSpanProcessor(SpanProcessor):
         if recorder is None:
             return
         try:
-            if span.parent is not None or not _is_ours(span):
+            attributes = span.attributes or {}
+            is_ours = attr.RUN_ID in attributes or (span.parent is None and attr.TURN in attributes)
+            if not is_ours:
                 self._mark(span, recorder)
+            elif self._has_company:
+                self._note(span)
         except Exception:
             report_fault("mark a span")
+        finally:
+            vars(span).pop(_ORIGIN, None)  # or one open span could keep every ancestor alive
+
+    def _lock(self) -> threading.RLock:
+        # One for each process: a fork may copy a lock that another thread holds.
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _note(self, span: Span) -> None:
+        """A call that the guard has counted. Another library's span for it may be yet to end."""
+        known = span.attributes or {}
+        if (kind := _CALLS.get(str(known.get(attr.OPERATION)))) is None:
+            return
+        few = {key: value for key in _LIKENESS[kind] if (value := known.get(key)) is not None}
+        if (step := read_step(few)) is not None:
+            with self._lock():
+                self._marker.note(_ended(span, few, None, None), step, step.stated_cost)
 
     def _mark(self, span: Span, recorder: Recorder) -> None:
-        attributes = span.attributes or {}
-        if attr.RUN_ID in attributes:
-            return
-        context = span.get_span_context()
-        origin: _Origin | None = getattr(span, _ORIGIN, None)
-        is_step = kind_of(attributes) is not None
-        if not is_step and not self._marker.follows(context.trace_id):
-            return
         error = _error_of(span)
-        attributes = dict(span.attributes or {})
-        labels: dict[str, Any] = {}
-        if is_step and origin is not None and not is_marked(attributes):
+        kind = kind_of(span.attributes or {})
+        if not (kind or error is not None or self._marker.follows(span.context.trace_id)):
+            return
+        attributes = {} if kind is None and error is None else _whole_attributes(span)
+        origin: _Origin | None = getattr(span, _ORIGIN, None)
+        ended = _ended(span, attributes, error, kind)
+        if kind and origin is not None and not is_marked(attributes):
             labels = _labels(origin, recorder, attributes)
             span.set_attributes(labels)
-            if self._join_run(span, origin.scope, attributes, error):
+            if origin.scope is not None and self._join_run(span, origin.scope, ended):
                 return
-        agent_id = _nearest_agent(origin) if is_step else None
-        ended = EndedSpan(
-            context.trace_id,
-            context.span_id,
-            None if span.parent is None or span.parent.is_remote else span.parent.span_id,
-            attributes | labels,
-            span.end_time or 0,
-            error,
-            agent_id,
-            is_outermost=agent_id is None,
-        )
-        # One lock for each process: a fork may copy a lock that another thread holds.
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            attributes.update(labels)
+        with self._lock():
             marks = self._marker.mark(ended)
             news, self._news = self._news, []
-        span.set_attributes(marks)
+        if marks:
+            span.set_attributes(marks)
         for step, record in news:
-            _measure(recorder, span, step, marks)
+            _measure(recorder, span, step, {**attributes, **marks})
             if record is not None:
                 recorder.add_failure_content(span, record)
                 recorder.announce(record)
 
-    def _join_run(
-        self, span: Span, scope: Scope | None, attributes: Marks, error: str | None
-    ) -> bool:
+    def _join_run(self, span: Span, scope: Scope, ended: EndedSpan) -> bool:
         """Hand a step to the run that it is part of. False if it is part of none."""
-        step = None if scope is None else read_step(attributes, error=error)
-        if scope is None or step is None:
+        step = read_step(ended.attributes, error=ended.error)
+        if step is None:
             return False
         if scope.is_ambient:
             scope.absorb(span, step, None)
             return False
-        marks, cost = self._marker.describe(step, attributes)
+        with self._lock():
+            self._marker.complete(ended, step)
+            is_second = step.kind != "agent" and self._marker.claim(ended, step) is not None
+        if is_second:
+            span.set_attribute(attr.DUPLICATE, True)
+            return True
+        marks, cost = self._marker.describe(step, ended.attributes)
         scope.absorb(span, step, cost)
         if attr.DUPLICATE not in (span.attributes or {}):
             span.set_attributes(marks)
+            if step.kind != "agent":
+                with self._lock():
+                    self._marker.note(ended, step)
         return True
 
     def _heard(self, _: EndedSpan, step: Step, __: Marks, record: FailureRecord | None) -> None:
         self._news.append((step, record))
 
 
-def _is_ours(span: Span) -> bool:
+def find_above(span: trace.Span, kind: Kind) -> trace.Span | None:
+    """The nearest span of a kind above one that has not yet ended."""
+    for parent in islice(_ancestors(span), _DEEPEST):
+        if kind_of(getattr(parent, "attributes", None) or {}) == kind:
+            return parent
+    return None
+
+
+def _ancestors(span: trace.Span) -> Iterator[trace.Span]:
+    while (origin := getattr(span, _ORIGIN, None)) is not None:
+        yield (span := origin.parent)
+
+
+def _library_of(span: Span) -> str:
     scope = span.instrumentation_scope
-    return scope is not None and scope.name == SCOPE_NAME
+    return "" if scope is None else scope.name
+
+
+def _ended(span: Span, attributes: Marks, error: str | None, kind: Kind | None) -> EndedSpan:
+    agent = None if kind is None else find_above(span, "agent")
+    parent = span.parent
+    # Calls right under a remote parent are not the end of their trace: more may follow.
+    is_last = parent is None or (parent.is_remote and kind in (None, "agent"))
+    return EndedSpan(
+        span.context.trace_id,
+        span.context.span_id,
+        None if parent is None or is_last else parent.span_id,
+        attributes,
+        span.end_time or 0,
+        error,
+        None if agent is None else agent.get_span_context().span_id,
+        agent is None,
+        span.start_time or 0,
+        _library_of(span),
+    )
+
+
+def _whole_attributes(span: Span) -> Marks:
+    """Without the values that a length limit has cut: calls that differ would look the same."""
+    attributes, limit = dict(span.attributes or {}), value_length_limit(span)
+    if limit is None:
+        return attributes
+    return {k: v for k, v in attributes.items() if not isinstance(v, str) or len(v) < limit}
 
 
 def _labels(origin: _Origin, recorder: Recorder, attributes: Marks) -> Marks:
@@ -161,20 +233,17 @@ def _labels(origin: _Origin, recorder: Recorder, attributes: Marks) -> Marks:
 def _error_of(span: Span) -> str | None:
     if span.status.status_code is not trace.StatusCode.ERROR:
         return None
-    if attr.ERROR_TYPE not in (span.attributes or {}):
+    if attr.ERROR_TYPE not in (known := span.attributes or {}) and kind_of(known):
         for event in span.events:
             if name := (event.attributes or {}).get("exception.type"):
                 span.set_attribute(attr.ERROR_TYPE, name)
                 break
-    return span.status.description or ""
+    return span.status.description or _thrown_message(span)
 
 
-def _nearest_agent(origin: _Origin | None) -> int | None:
-    while origin is not None:
-        if kind_of(getattr(origin.parent, "attributes", None) or {}) == "agent":
-            return origin.parent.get_span_context().span_id
-        origin = getattr(origin.parent, _ORIGIN, None)
-    return None
+def _thrown_message(span: Span) -> str:
+    messages = ((event.attributes or {}).get("exception.message") for event in span.events)
+    return str(next(filter(None, messages), ""))
 
 
 def _measure(recorder: Recorder, span: Span, step: Step, marks: Marks) -> None:
