@@ -13,7 +13,7 @@ from spanbrake.guard.loops import LoopDetector
 from spanbrake.guard.policy import Gate
 from spanbrake.guard.recovery import RecoveryPolicy
 from spanbrake.runtime import place
-from spanbrake.runtime.agent import agent
+from spanbrake.runtime.agent import Agent, agent
 from spanbrake.runtime.lifetime import Lifetime
 from spanbrake.runtime.run import RunState, current_run
 from spanbrake.runtime.steps import Steps, adrive, drive
@@ -100,7 +100,7 @@ class Guard:
 
     def __init__(self, options: AgentOptions) -> None:
         self._options = options
-        self._agent = agent(**{"name": "agent", **options})  # a bad option fails here, at set-up
+        self._agent = self._named("agent")  # a bad option fails here, at set-up
 
     def invocation(self, name: str | None = None) -> Invocation:
         """One use of the framework's agent, which the framework calls ``name``.
@@ -111,11 +111,13 @@ class Guard:
         parent, call = current_run(), place.current_call.get()
         if parent is not None and not self._options and (call is None or call.run is not parent):
             return Invocation(parent, None)
-        named = self._agent
-        if name and "name" not in self._options:
-            named = agent(**{"name": name, **self._options})
+        named = self._named(name) if name and "name" not in self._options else self._agent
         lifetime = named.lifetime(parent)
         return Invocation(lifetime.run, lifetime)
+
+    def _named(self, default: str) -> Agent:
+        options: dict[str, Any] = {"name": default, **self._options}
+        return agent(**options)
 
 
 class Invocation:
@@ -161,6 +163,11 @@ class Invocation:
         if stop is not None:
             raise stop from error
 
+    def end_quietly(self, error: BaseException | None, outcome: str | None = None) -> None:
+        """``end`` where the application would not see an exception. A stop stays to be raised."""
+        if self._lifetime is not None:
+            self._lifetime.end(error, outcome, quietly=True)
+
     def __enter__(self) -> Self:
         self._tokens = place.enter(drive(self.begin()))
         return self
@@ -171,7 +178,7 @@ class Invocation:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if not place.leave(self._tokens) and self._lifetime is not None:
-            self.run.is_left_behind = True
+            self.run.way_out = self._lifetime.outside
         self.end(error)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:

@@ -69,7 +69,7 @@ class Connection:
 
     async def close(self, error: BaseException | None) -> None:
         """Raises ``Stopped`` if there is a stop that the application has not heard of."""
-        run = self._main and self._main.run
+        run = None if self._main is None else self._main.run
         is_told_by_result = isinstance(error, ResultError | GeneratorExit) and self._ending
         while self._helpers:
             await self._helpers.popitem()[1].end(None, "cancelled")
@@ -150,9 +150,8 @@ class Connection:
             outcome = {"failed": "failed", "stopped": "cancelled"}.get(frame.get("status", ""))
             await self._helpers[frame["task_id"]].end(None, outcome)
             self._helpers.pop(frame["task_id"], None)
-        elif subtype == "session_state_changed" and frame.get("state") == "idle":
-            if self._ending is not None and not self._is_one_run:
-                await self._end_run(None)
+        elif frame.get("state") == "idle" and self._ending is not None and not self._is_one_run:
+            await self._end_run(None)
 
     async def _read_result(self, frame: Frame) -> None:
         main = self.main()

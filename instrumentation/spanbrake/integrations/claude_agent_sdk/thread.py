@@ -139,8 +139,7 @@ class Thread:
         finally:
             while self.tools:
                 self.tools.popitem()[1].cancelled(error or GeneratorExit())
-            with suppress(Stopped):  # the connection raises it, where the application reads
-                self.invocation.end(error, outcome)
+            self.invocation.end_quietly(error, outcome)
 
     async def _begin_reply(self, message: Mapping[str, Any]) -> None:
         await self.finish_reply()  # the CLI gave up on it, or went on without a hook
