@@ -81,9 +81,13 @@ LARGE_RESULT = [
 ]
 
 
-@pytest.mark.parametrize("how", ["execute", "by hand", "runner", "runner on a server-held thread"])
+@pytest.mark.parametrize(
+    "how", ["execute", "full history", "by hand", "runner", "runner on a server-held thread"]
+)
 def test_a_large_result_is_named_and_charged_for_every_turn_that_carried_it(show, how):
     tools = [fetch_orders, find_customer]
+    if how == "full history":
+        spanbrake.instrument(destinations=["local"], capture="all", full_history=True)
     if how.startswith("runner"):
         options = {} if "thread" in how else {"thread": False}
         with ScriptedServer(LARGE_RESULT) as server, spanbrake.agent("support") as run:

@@ -195,6 +195,17 @@ def test_a_huge_run_and_a_huge_value_are_shortened_with_a_note(report):
     expect(page.locator(".details")).to_contain_text("30,000 more characters")
 
 
+def test_long_messages_stay_messages_and_long_numbers_stay_exact(report):
+    run = Recording()
+    messages = [{"role": "user", "parts": [{"type": "text", "content": "word " * 9000}]}]
+    call = run.model(more={attr.INPUT_MESSAGES: json.dumps(messages)})
+    run.tool(more={attr.TOOL_ARGUMENTS: '{"id": 12345678901234567891}'})
+    page = report([run.end()], at=f"run/{run.id}/{call.span_id.hex()}")
+    assert 100 < len(page.locator(".message pre").text_content()) <= 20_000
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(".details pre")).to_contain_text("12345678901234567891")
+
+
 def test_an_empty_report_says_so_and_has_room_for_another_section(report):
     page = report([], extra=Section("<Approvals>", "<form><button>Approve</button></form>"))
     expect(page.locator("#view")).to_contain_text("No runs yet")

@@ -1,7 +1,7 @@
 """What the store hands back. Times are nanoseconds since the epoch; costs are US dollars."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -170,7 +170,7 @@ class Span:
         return bool(values.get(attr.UNPRICED) or (used and attr.COST not in values))
 
     def text(self, key: str) -> str:
-        return text_of(self.attributes, key)
+        return str(self.attributes.get(key, ""))
 
     def number(self, key: str) -> float:
         """The attribute as an amount; zero if it is absent or no sensible amount."""
@@ -186,10 +186,6 @@ class Span:
 
 def amount(value: object) -> float:
     return value if isinstance(value, (int, float)) and 0 <= value < _LARGEST else 0
-
-
-def text_of(attributes: Mapping[str, Any], key: str) -> str:
-    return str(attributes.get(key, ""))
 
 
 def decode_attributes(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from spanbrake_exporter import attributes as attr
-from spanbrake_exporter.store.records import Span, text_of
+from spanbrake_exporter.store.records import Span
 
 # Writing decodes no attribute but these.
 NEEDED = frozenset(
@@ -104,9 +104,11 @@ class Summary:
         self.trace_id = self.trace_id or span.trace_id
         self.session = self.session or span.text(attr.SESSION_ID) or span.text(attr.CONVERSATION_ID)
         self.user = self.user or span.text(attr.USER_ID)
-        self.service = self.service or text_of(resource, "service.name")
+        self.service = self.service or str(resource.get("service.name", ""))
         self.environment = (
-            self.environment or span.text(attr.ENVIRONMENT) or text_of(resource, attr.ENVIRONMENT)
+            self.environment
+            or span.text(attr.ENVIRONMENT)
+            or str(resource.get(attr.ENVIRONMENT, ""))
         )
 
     def _infer(self, span: Span, kind: str) -> None:

@@ -18,6 +18,7 @@ from spanbrake.console.text import (
     size,
 )
 from spanbrake_exporter import attributes as attr
+from spanbrake_exporter.content import Scrubber, parse_structure
 from spanbrake_exporter.store import Run
 
 _MOST_STEPS, _MOST_BARS, _MOST_SERIES = 1500, 8, 5
@@ -207,4 +208,6 @@ class _Steps:
         self._text_left -= min(most, len(text))
         if len(text) <= most:
             return text
+        if (structure := parse_structure(text)) is not None:
+            return Scrubber().json(structure, most)  # still JSON, so messages show as messages
         return f"{text[:most]}… ({len(text) - most:,} more characters in `show --json`)"

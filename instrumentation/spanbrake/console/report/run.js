@@ -158,7 +158,7 @@ function stepDetails(step, keys) {
 function content(raw) {
   let value;
   try {
-    value = /\d{16}/.test(raw) ? raw : JSON.parse(raw); // parsing would round so long a number
+    value = /(^|[:,[])\s*-?\d{16}/.test(raw) ? raw : JSON.parse(raw); // parsing would round so long a number
   } catch {
     value = raw;
   }
