@@ -62,11 +62,12 @@ processors:
       - set(span.cache["rest"], "]") where span.cache["rest"] == ",]"
       - set(span.attributes["gen_ai.input.messages"], Concat(["[{\"role\":\"system\",\"parts\":", span.attributes["gen_ai.system_instructions"], "}", span.cache["rest"]], "")) where span.cache["both"] == true
       - delete_key(span.attributes, "gen_ai.system_instructions") where span.cache["both"] == true
-      - set(span.cache["input"], "spanbrake.failure.input") where span.attributes["spanbrake.failure.input"] != nil
+      - set(span.cache["input"], "spanbrake.failure.input") where span.attributes["spanbrake.failure.input"] != nil and span.attributes["spanbrake.run.id"] != nil
       - set(span.cache["input"], "gen_ai.tool.call.arguments") where span.attributes["gen_ai.tool.call.arguments"] != nil
       - set(span.cache["input"], "gen_ai.input.messages") where span.attributes["gen_ai.input.messages"] != nil
       - set(span.cache["new"]["langfuse.observation.input"], span.attributes[span.cache["input"]]) where span.cache["input"] != nil
       - delete_key(span.attributes, span.cache["input"]) where span.cache["input"] != nil
+      - set(span.cache["output"], "anthropic.tool_result.content") where span.attributes["anthropic.tool_result.content"] != nil
       - set(span.cache["output"], "gen_ai.tool.call.result") where span.attributes["gen_ai.tool.call.result"] != nil
       - set(span.cache["output"], "gen_ai.output.messages") where span.attributes["gen_ai.output.messages"] != nil
       - set(span.cache["new"]["langfuse.observation.output"], span.attributes[span.cache["output"]]) where span.cache["output"] != nil
@@ -96,7 +97,7 @@ processors:
       - set(span.cache["cost"]["server_tools"], span.attributes["spanbrake.cost.fees"]) where span.attributes["spanbrake.cost.fees"] != nil
       - set(span.cache["cost"]["total"], Double(span.attributes["gen_ai.usage.cost"])) where span.attributes["gen_ai.usage.cost"] != nil
       - set(span.cache["new"]["langfuse.observation.cost_details"], String(span.cache["cost"])) where span.attributes["gen_ai.usage.cost"] != nil and span.cache["type"] != "tool"
-      - set(span.cache["new"]["langfuse.observation.completion_start_time"], Concat(["\"", FormatTime(Unix(0, span.start_time_unix_nano + Int(Double(span.attributes["gen_ai.response.time_to_first_chunk"]) * 1000000000.0)), "%Y-%m-%dT%H:%M:%S.%f%j"), "\""], "")) where span.attributes["gen_ai.response.time_to_first_chunk"] > 0
+      - set(span.cache["new"]["langfuse.observation.completion_start_time"], FormatTime(Unix(0, span.start_time_unix_nano + Int(Double(span.attributes["gen_ai.response.time_to_first_chunk"]) * 1000000000.0)), "%Y-%m-%dT%H:%M:%S.%f%j")) where span.attributes["gen_ai.response.time_to_first_chunk"] > 0
 
       # The level, from the mildest cause to the gravest.
       - set(span.cache["outcome"], Coalesce([span.attributes["spanbrake.run.outcome"], span.attributes["spanbrake.outcome"], "completed"]))

@@ -1,9 +1,9 @@
 """Spans per CPU second and memory of ``spanbrake serve`` under a steady load. Linux only.
 
-    python tests/benchmarks/serve.py [--spans N] [--rate PER_SECOND] [--collector] [-- SERVE OPTIONS]
+    python tests/benchmarks/serve.py [--spans N] [--rate N] [--open N] [--collector] [-- --no-store]
 
-The runs are unmarked and carry tool arguments and results; half of them loop. 1,000 are open at
-a time. ``--collector`` times the sidecar on the same spans instead.
+The runs are unmarked and carry tool arguments and results; half of them repeat themselves.
+``--open`` runs begin together. ``--collector`` times the sidecar on the same spans instead.
 """
 
 import argparse
@@ -29,26 +29,31 @@ def spans_in(request):
     return [span for group in groups for scope in group.scope_spans for span in scope.spans]
 
 
-def bodies(count):
-    """The same thousand runs over and over, each time under new trace ids."""
-    spans = interleaved([varied_run(seed) for seed in range(1000)])
+def bodies(runs):
+    """The same runs over and over, each time under new trace ids."""
+    spans = interleaved([varied_run(seed) for seed in range(runs)])
     requests = [
         ExportTraceServiceRequest.FromString(body_of(spans[at : at + BATCH]))
         for at in range(0, len(spans), BATCH)
     ]
-    while count > 0:
+    while True:
         prefix = os.urandom(8)
         for request in requests:
             batch = spans_in(request)
             for span in batch:
                 span.trace_id = prefix + span.trace_id[8:]
-            count -= len(batch)
             yield request.SerializeToString(), len(batch)
 
 
 def cpu_seconds(server):
     fields = Path(f"/proc/{server.child.pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def is_idle(server):
+    before = cpu_seconds(server)
+    time.sleep(1)
+    return cpu_seconds(server) - before < 0.05
 
 
 def drain(backend):
@@ -61,16 +66,19 @@ def drain(backend):
     return count
 
 
-def measure(server, backend, count, rate):
+def measure(server, backend, load, count, rate):
     sent = size = arrived = 0
     memory = []
+    next(load)  # makes the runs, which is not to be timed
     cpu, began = cpu_seconds(server), time.monotonic()
-    for body, spans in bodies(count):
+    for body, spans in load:
         time.sleep(max(0, began + sent / rate - time.monotonic()))
         send(server.url, body)
         sent, size, arrived = sent + spans, size + len(body), arrived + drain(backend)
         if sent >= count * (len(memory) + 1) / 10:
             memory.append(round(server.megabytes()))
+        if sent >= count:
+            break
     sending = time.monotonic() - began
 
     def all_arrived():
@@ -79,6 +87,7 @@ def measure(server, backend, count, rate):
         return arrived >= sent
 
     wait_until(all_arrived, 600)
+    wait_until(lambda: is_idle(server), 600)  # the store may be behind the backend
     cpu = cpu_seconds(server) - cpu
     print(f"{sent:,} spans of {size / sent:.0f} bytes, taken at {sent / sending:,.0f} a second")
     print(f"{sent / cpu:,.0f} spans per CPU second ({cpu / sent * 1e6:.0f} us each)")
@@ -89,6 +98,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--spans", type=int, default=1_000_000)
     parser.add_argument("--rate", type=float, default=10_000)
+    parser.add_argument("--open", type=int, default=1000)
     parser.add_argument("--collector", action="store_true")
     parser.add_argument("options", nargs="*")
     args = parser.parse_args()
@@ -98,7 +108,7 @@ def main():
         else:
             server = Serve("--home", home, *args.options, hold=10, **backend.otlp_env)
         with server:
-            measure(server, backend, args.spans, args.rate)
+            measure(server, backend, bodies(args.open), args.spans, args.rate)
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def test_the_demo_reaches_both_backends_once(sidecar, apm, langfuse):
 
 
 def parsed(value):
-    return json.loads(value) if isinstance(value, str) and value[:1] in '{["' else value
+    return json.loads(value) if isinstance(value, str) and value[:1] in ("{", "[") else value
 
 
 def with_resource(spans, resource):
@@ -165,6 +165,7 @@ def test_the_collector_and_the_exporter_map_the_odd_cases_alike(sidecar, langfus
         {**system, attr.INPUT_MESSAGES: "[]"},
         {**system, attr.INPUT_MESSAGES: "not a list"},
         system,
+        {attr.RUN_ID: "r1", attr.FAILURE_INPUT: "{}", "anthropic.tool_result.content": "no"},
         {"spanbrake.metadata.plan": "pro", attr.BUDGET_SPENT: "usd"},
         {"langfuse.observation.type": "guardrail", attr.OUTCOME: "truncated"},
         {attr.KIND: "recovery", attr.FAILURE_TYPE: "transient", attr.FAILURE_INPUT: "{}"},
@@ -186,9 +187,8 @@ def test_the_collector_and_the_exporter_map_the_odd_cases_alike(sidecar, langfus
     def view(span):
         values = {key: parsed(value) for key, value in span.attributes.items()}
         if moment := values.get(key := "langfuse.observation.completion_start_time"):
-            values[key] = (
-                abs(datetime.fromisoformat(moment).timestamp() - span.start / 1e9 - 0.0005) < 1e-5
-            )
+            waited = datetime.fromisoformat(moment).timestamp() - span.start / 1e9
+            values[key] = round(waited, 4)
         return span.parent_id, values
 
     for span in theirs:

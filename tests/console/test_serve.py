@@ -118,6 +118,20 @@ def test_spans_that_are_marked_already_are_left_alone(shared):
     assert [verdict(one) for one in found] == [verdict(span.attributes) for span in trace.spans]
 
 
+@pytest.mark.slow
+def test_the_spans_of_a_guarded_agent_that_shares_its_store_pass_through_unchanged(backend):
+    with Receiver() as direct:
+        demo = [sys.executable, "-m", "spanbrake", "demo"]
+        subprocess.run(demo, env=clean_env(**direct.otlp_env), check=True, capture_output=True)
+    with Serve(SPANBRAKE_CAPTURE="all", **backend.otlp_env) as serve:
+        for request in direct.requests:
+            send(serve.url, request.body)
+        serve.stop()
+    before = {span.span_id: verdict(span.attributes) for span in direct.spans}
+    assert len(before) > 10
+    assert {span.span_id: verdict(span.attributes) for span in backend.spans} == before
+
+
 def test_without_arguments_and_results_it_finds_costs_and_failures_but_no_loop(shared):
     trace = Trace()
     for _ in range(10):
@@ -214,6 +228,12 @@ def nested(depth):
     return request.SerializeToString()
 
 
+def empty_spans(count):
+    request = ExportTraceServiceRequest()
+    request.resource_spans.add().scope_spans.add().MergeFromString(b"\x12\x00" * count)
+    return request.SerializeToString()
+
+
 GZIP = {"Content-Encoding": "gzip"}
 BAD_BODIES = {
     "not protobuf": (lambda: b"\xff" * 100, {}, 400),
@@ -229,6 +249,7 @@ BAD_BODIES = {
     "too large unzipped": (lambda: gzip.compress(bytes(20_000_000), 1) * 50, GZIP, 413),
     "too many parts": (lambda: b"\x0a\x00" * 8_000_000, {}, 413),
     "too many json parts": (lambda: b'{"resourceSpans":[' + b"{}," * 5_000_000, JSON, 413),
+    "too many spans": (lambda: empty_spans(100_001), {}, 413),
     "a form": (lambda: b"a=1", {"Content-Type": "text/plain"}, 415),
     "brotli": (lambda: b"", {"Content-Encoding": "br"}, 415),
 }
@@ -287,6 +308,16 @@ def test_it_pushes_back_when_full_and_loses_nothing_that_it_acknowledged(backend
         backend.default = Reply()
         wait_until(lambda: {span.span_id for span in backend.spans} == acknowledged, PATIENCE)
         wait_until(lambda: not is_refused(), PATIENCE)
+
+
+@pytest.mark.slow
+def test_a_request_that_is_larger_than_the_spool_still_gets_through(backend):
+    trace = Trace()
+    for _ in range(1000):
+        trace.span("SELECT", {"db.query.text": os.urandom(1000).hex(" ")})
+    with Serve(SPANBRAKE_SPOOL_MAX_MB=1, **backend.otlp_env) as serve:
+        send(serve.url, trace.spans)
+        assert len(backend.wait_for(1000, PATIENCE)) == 1000
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from support.tools import clean_env
 MODEL = "claude-sonnet-4-5"
 TOKEN = "a-token-for-tests-only"
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
-PATIENCE = int(os.environ.get("PAT", 120))
+PATIENCE = 120
 _RESOURCE = Resource({"service.name": "shop"})
 _SCOPE = InstrumentationScope("some.agent.library")
 _CLIENT = httpx.Client(trust_env=False, timeout=PATIENCE, verify=False)  # loopback HTTP only

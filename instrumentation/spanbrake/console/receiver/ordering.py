@@ -91,7 +91,7 @@ class Ordering:
             sized = len(trace) == 16 and len(own) == 8 and len(record.parent_id) in (0, 8)
             if not sized or trace == _NO_TRACE or own == _NO_SPAN:
                 batch.invalid += 1
-            elif self.is_new(trace, own):
+            elif self._is_new(trace, own):
                 self._hold(record, batch)
         return batch
 
@@ -111,7 +111,7 @@ class Ordering:
                     del self._queues[trace_id]
                 yield span
 
-    def is_new(self, trace: bytes, span: bytes) -> bool:
+    def _is_new(self, trace: bytes, span: bytes) -> bool:
         """Whether a span has not come before. From now on it has."""
         key = hash(trace + span)  # 64 keyed bits, at a third of the memory
         if key in self._seen or key in self._seen_before:

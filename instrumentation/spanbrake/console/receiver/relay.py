@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
@@ -15,8 +16,8 @@ from spanbrake.console.receiver.inbox import Inbox, InboxError
 from spanbrake.console.receiver.ordering import MOST_TRACES, Batch, Held, Ordering
 from spanbrake.console.receiver.wire import Parsed, Refusal, parse
 from spanbrake.guard.failures import FailureRecord
-from spanbrake.tracing.dialects import Step
-from spanbrake.tracing.marking import EndedSpan, Marker
+from spanbrake.tracing.dialects import Step, kind_of
+from spanbrake.tracing.marking import EndedSpan, Marker, is_marked
 from spanbrake.tracing.marks import Marks, failure_content
 from spanbrake.tracing.recorder import CONTENT_LIMIT
 from spanbrake_exporter import Record
@@ -27,8 +28,7 @@ from spanbrake_exporter.store import Reader
 
 _MOST_HELD = 512 << 20  # bytes of memory
 _MOST_BEHIND = 5.0  # seconds past the hold; any more, and marking is not keeping up
-_MERGED_WEIGHT = 16 << 20  # requests that are due together are passed on as one, up to this
-_TICK = 0.05  # lets small requests gather, so that they share their writes
+_MERGED_WEIGHT = 32 << 20  # requests that are due together are passed on as one, up to this
 _RETRY_SECONDS = 0.5
 _MOST_RESUMED = 100_000  # spans read back from the store at the start
 _MOST_RESUMED_RUNS = 5000
@@ -58,6 +58,7 @@ class Relay:
         self._marker = Marker(most_traces=MOST_TRACES, on_step=on_step)
         self._ordering = Ordering()
         self._waiting: deque[_Waiting] = deque()
+        self._resumed: set[bytes] = set()
         self._weight = 0
         self._stuck = False
         self._intake = threading.Lock()  # one body is parsed at a time, which bounds the memory
@@ -102,7 +103,7 @@ class Relay:
 
     def _keep(self, key: int, parsed: Parsed) -> Batch:
         with self._lock:
-            batch = self._ordering.add(parsed.spans)
+            batch = self._ordering.add(filterfalse(self._was_marked_here, parsed.spans))
             due = time.monotonic() + self._hold
             self._waiting.append(_Waiting(key, due, batch, parsed.weight))
             self._weight += parsed.weight
@@ -118,19 +119,28 @@ class Relay:
                 break
             for span in sorted(spans, key=lambda span: span.end_ns):
                 ids = [int(text or "0", 16) for text in (span.trace_id, span.id, span.parent_id)]
-                self._ordering.is_new(bytes.fromhex(span.trace_id), bytes.fromhex(span.id))
+                self._resumed.add(bytes.fromhex(span.trace_id + span.id))
                 self._marks(EndedSpan(ids[0], ids[1], ids[2] or None, span.attributes, span.end_ns))
 
+    def _was_marked_here(self, record: Record) -> bool:
+        """Being stored is no proof of being forwarded: a Python service may share the store."""
+        return (
+            record.trace_id + record.span_id in self._resumed
+            and kind_of(record.attributes) is not None
+            and not is_marked(record.attributes)
+            and attr.RUN_ID not in record.attributes
+        )
+
     def _run(self) -> None:
+        # Requests gather between passes, and so share their writes to the spool and the store.
+        pause = min(max(self._hold / 10, 0.02), 1.0)
         while True:
-            closing = self._closing.is_set()
-            if due := self._take_due(everything=closing):
-                if not self._pass_on(due):
-                    return
-            elif closing:
+            began, closing = time.monotonic(), self._closing.is_set()
+            due = self._take_due(everything=closing)
+            if (due and not self._pass_on(due)) or (closing and not due):
                 return
-            else:
-                self._closing.wait(_TICK)
+            if sum(waiting.weight for waiting in due) < _MERGED_WEIGHT:
+                self._closing.wait(began + pause - time.monotonic())
 
     def _take_due(self, *, everything: bool) -> list[_Waiting]:
         due: list[_Waiting] = []
@@ -149,12 +159,8 @@ class Relay:
                 released = list(self._ordering.release(waiting.batch))
             for span in released:
                 self._mark(span)
-        records = [record for waiting in due for record in waiting.batch.records]
-        while records and not self._try_to_submit(records):
-            self._stuck = True
-            if self._closing.wait(_RETRY_SECONDS):
-                return False
-        self._stuck = False
+        if not self._submit_all([record for waiting in due for record in waiting.batch.records]):
+            return False
         try:
             self._inbox.remove(waiting.key for waiting in due)
         except InboxError as error:
@@ -163,15 +169,28 @@ class Relay:
             self._weight -= sum(waiting.weight for waiting in due)
         return True
 
-    def _try_to_submit(self, records: list[Record]) -> bool:
-        try:
-            return self._submit(records)
-        except Exception:
-            report_fault("pass spans on")
-            return False
+    def _submit_all(self, records: list[Record]) -> bool:
+        """In ever smaller parts while they are refused, since the whole may never find room."""
+        done, size = 0, len(records)
+        while part := records[done : done + size]:
+            try:
+                taken = self._submit(part)
+            except Exception:
+                report_fault("pass a span on")
+                taken = len(part) == 1  # one that cannot be sent must not hold up the rest
+            if taken:
+                done, size = done + len(part), 2 * len(part)
+                continue
+            self._stuck, size = True, max(len(part) // 2, 1)
+            if len(part) == 1 and self._closing.wait(_RETRY_SECONDS):
+                return False
+        self._stuck = False
+        return True
 
     def _mark(self, span: Held) -> None:
         record, attributes = span.record, span.record.attributes
+        if attr.RUN_ID in attributes:
+            return  # the guard saw it as it happened
         error = record.message if record.status == Status.STATUS_CODE_ERROR else None
         if error is not None and span.kind:
             for event in record.events:

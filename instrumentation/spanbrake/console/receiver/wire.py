@@ -15,7 +15,8 @@ from spanbrake_exporter import Record, from_request
 PROTOBUF: Final = "application/x-protobuf"
 JSON: Final = "application/json"
 MOST_BYTES: Final = 16 << 20  # before and after gzip
-_MOST_PARTS: Final = 1_500_000  # 16 MiB of real spans have about half as many
+_MOST_SPANS: Final = 100_000
+_MOST_PARTS: Final = 1_200_000  # 16 MiB of small, real spans have about 800,000
 # Two bytes on the wire can be a message of a hundred in memory. The length of so small a part is a
 # byte below 9, which text does not hold, so counting those bounds the cost of parsing beforehand.
 _SMALL_LENGTHS: Final = bytes(range(9))
@@ -43,23 +44,26 @@ def parse(body: bytes, media_type: str = PROTOBUF, encoding: str = "") -> Parsed
     elif encoding not in ("", "identity"):
         raise Refusal(415, "Content-Encoding must be gzip or absent")
     if media_type == JSON:
-        _limit_parts(body.count(b"{") + body.count(b"["))
+        _limit(body.count(b"{") + body.count(b"["), _MOST_PARTS, "parts")
         try:
             body = parse_request(body).SerializeToString()
         except ValueError as error:
             raise Refusal(400, str(error)) from error
     parts = len(body) - len(body.translate(None, _SMALL_LENGTHS))
-    _limit_parts(parts)
+    _limit(parts, _MOST_PARTS, "parts")
     try:
         request = ExportTraceServiceRequest.FromString(body)
     except DecodeError as error:
         raise Refusal(400, f"the body is not OTLP protobuf: {error}") from error
-    return Parsed(from_request(request), body, 3 * len(body) + 128 * parts + 2048)
+    spans = sum(len(scope.spans) for group in request.resource_spans for scope in group.scope_spans)
+    _limit(spans, _MOST_SPANS, "spans")
+    weight = 3 * len(body) + 100 * parts + 1000 * (spans + 1)
+    return Parsed(from_request(request), body, weight)
 
 
-def _limit_parts(count: int) -> None:
-    if count > _MOST_PARTS:
-        raise Refusal(413, f"the body has more than {_MOST_PARTS:,} parts; send smaller batches")
+def _limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise Refusal(413, f"the body has more than {most:,} {what}; send smaller batches")
 
 
 def _unzip(body: bytes) -> bytes:
