@@ -39,6 +39,11 @@ def lines(messages):
         return list(response.iter_lines())
 
 
+def bytes_of_a_response_that_nothing_else_holds(messages):
+    raw = messages.with_raw_response
+    return b"".join(raw.create(**REQUEST, stream=True).http_response.iter_bytes())
+
+
 def stream(messages):
     with messages.stream(**REQUEST) as reply:
         return ["".join(reply.text_stream), reply.get_final_message()]
@@ -67,6 +72,7 @@ async def astream(messages):
 
 
 BLOCKING = [create, raw, streaming_response, events, raw_events, lines, stream]
+BLOCKING += [bytes_of_a_response_that_nothing_else_holds]
 AWAITED = [acreate, araw, astreaming_response, aevents, astream]
 
 

@@ -7,10 +7,14 @@ import time
 from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from opentelemetry.trace import StatusCode
 
 import spanbrake
-from spanbrake.testing import Events, Reply
+from spanbrake.integrations.anthropic.events import assemble, join_deltas
+from spanbrake.integrations.body import server_sent_events
+from spanbrake.testing import Events, Reply, ToolCall, wire
 from support.agents import COST, MODEL, REQUEST, USAGE, says
 from support.otlp import wait_until
 
@@ -152,3 +156,22 @@ def test_a_stream_read_after_its_handler_and_closed_by_another_task(api, traced,
     assert handled.attributes["spanbrake.run.cost_usd"] == pytest.approx(COST)
     assert (second.parent.span_id, following.parent) == (following.context.span_id, None)
     assert caplog.records == []
+
+
+@given(
+    st.lists(st.text(), min_size=1, max_size=3),
+    st.integers(1, 9),
+    st.integers(0, 3000),
+    st.booleans(),
+)
+def test_joining_deltas_never_changes_what_a_stream_says(texts, size, length, padded):
+    reply = Reply(*texts, ToolCall("t", {"q": texts[0]}, id="1"), id="m", usage=USAGE)
+    frames = map(wire.sse_frame, wire.stream_events(wire.message_body(reply, REQUEST), size))
+    data = b"".join(frames)
+    data = (data.replace(b"}\n\n", b"   }\n\n") if padded else data)[: length or None]
+
+    def read(data):
+        return assemble(server_sent_events(data), read_to_end=True)
+
+    assert read(join_deltas(data)) == read(data)
+    assert length or len(server_sent_events(join_deltas(data))) <= 3 * len(texts) + 7

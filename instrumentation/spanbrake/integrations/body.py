@@ -6,7 +6,8 @@ import json
 import re
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
+from itertools import filterfalse
 from time import monotonic
 from typing import Any
 
@@ -28,63 +29,63 @@ class Body:
         self.first_chunk_at: float | None = None
         self.was_read = False
         self.error: BaseException | None = None
-        self._is_reading = False
-
-    def add(self, chunk: bytes) -> None:
-        if not self.chunks:
-            self.first_chunk_at = monotonic()
-        self.chunks.append(chunk)
+        self.add: Callable[[bytes], None] = self.chunks.append
+        self._reader: Callable[[], object] = lambda: None
+        self._response: Callable[[], Any] = lambda: None
 
     def watch(self, response: Any) -> None:
         """Shadow the methods of this one httpx response. It keeps its type and its identity."""
-        kind = type(response)
-        # Weakly, since a cycle would keep a dropped response and its connection alive.
-        alive: Callable[[], Any] = weakref.ref(response)
+        iter_bytes, aiter_bytes = response.iter_bytes, response.aiter_bytes
+        close, aclose = response.close, response.aclose
 
-        def close() -> None:
-            kind.close(alive())
+        def close_and_end() -> None:
+            close()
             self._closed()
 
-        async def aclose() -> None:
-            await kind.aclose(alive())
+        async def aclose_and_end() -> None:
+            await aclose()
             self._closed()
 
-        response.iter_bytes = lambda *a, **k: self.relay(kind.iter_bytes(alive(), *a, **k))
-        response.aiter_bytes = lambda *a, **k: self.arelay(kind.aiter_bytes(alive(), *a, **k))
-        response.close, response.aclose = close, aclose
+        response.iter_bytes = lambda *args, **kwargs: self.relay(iter_bytes(*args, **kwargs))
+        response.aiter_bytes = lambda *args, **kwargs: self.arelay(aiter_bytes(*args, **kwargs))
+        response.close, response.aclose = close_and_end, aclose_and_end
+        self._response = weakref.ref(response)
         unread.watch(response, self.end)
 
     def relay(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        try:
-            self._is_reading = True
-            for chunk in chunks:
-                self.add(chunk)
-                self._is_reading = False
-                yield chunk
-                self._is_reading = True
-            self.was_read = True
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self.error = error
-            raise
-        finally:
-            self.end()
+        reader = self._relay(chunks)
+        self._reader = weakref.ref(reader)
+        return reader
 
-    async def arelay(self, chunks: Any) -> AsyncIterator[bytes]:
-        try:
-            self._is_reading = True
+    def arelay(self, chunks: Any) -> AsyncIterator[bytes]:
+        reader = self._arelay(chunks)
+        self._reader = weakref.ref(reader)
+        return reader
+
+    def _relay(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        with self._reading():
+            for first in chunks:
+                self.first_chunk_at = monotonic()
+                self.add(first)
+                yield first
+                # add() returns None, so every chunk passes, and with no Python code run for it.
+                yield from filterfalse(self.add, chunks)
+
+    async def _arelay(self, chunks: Any) -> AsyncIterator[bytes]:
+        with self._reading():
             async with aclosing(chunks):
                 async for chunk in chunks:
+                    self.first_chunk_at = self.first_chunk_at or monotonic()
                     self.add(chunk)
-                    self._is_reading = False
                     yield chunk
-                    self._is_reading = True
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
             self.was_read = True
-        except GeneratorExit:
-            raise
         except BaseException as error:
-            self.error = error
+            self.error = None if isinstance(error, GeneratorExit) else error
             raise
         finally:
             self.end()
@@ -93,16 +94,20 @@ class Body:
         on_end, self._on_end = self._on_end, None
         if on_end is not None:
             unread.unwatch(self.end)
+            if (response := self._response()) is not None:  # our methods hold it in a cycle
+                del response.iter_bytes, response.aiter_bytes, response.close, response.aclose
             try:
                 on_end(self)
             except Exception:
                 report_fault("read a response")
             finally:
-                self.chunks, self.error = [], None
+                self.chunks.clear()
+                self.error = None
 
     def _closed(self) -> None:
         # httpx closes the response from inside a read, before we learn how that read ends.
-        if not self._is_reading:
+        reader = self._reader()
+        if not (getattr(reader, "gi_running", False) or getattr(reader, "ag_running", False)):
             self.end()
 
 

@@ -16,14 +16,13 @@ from spanbrake.guard.recovery import Setback
 from spanbrake.runtime.conversation import Asked
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.intake import Intake, size_of, take_in
+from spanbrake.runtime.model_span import record_model_call, start_model_span
 from spanbrake.runtime.recover import recover, settle_overdue
 from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps, off_loop, sleep
 from spanbrake.tracing import marks as mark
-from spanbrake.tracing.dialects import open_span_of
 from spanbrake.tracing.prices import Cost
-from spanbrake.tracing.usage import Usage, usage_attributes
-from spanbrake_exporter import attributes as attr
+from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import report_fault
 
 _LONGEST_WAIT_FOR_BUDGET = 600.0  # the SDKs' own timeout for a request
@@ -43,7 +42,7 @@ class ModelCall:
     _has_prices: ClassVar[bool] = False
     _hold: Hold | None = None
     outcome: str | None = None
-    _outer: trace.Span | None = None
+    outer_span: trace.Span | None = None
     owns_span = _has_ended = False
     _attempt = 0
     _failure: tuple[BaseException, FailureRecord] | None = None
@@ -56,7 +55,7 @@ class ModelCall:
 
     def admit(self) -> Steps[None]:
         # Before the SDK starts its span, the current one may be another library's for this call.
-        self._outer = open_span_of("model")
+        self.outer_span = self.run.open_span("model")
         if self.request.is_async and not ModelCall._has_prices and _current_task() is not None:
             # Reading the price list takes a fifth of a second, which an event loop cannot spare.
             ModelCall._has_prices = True
@@ -107,31 +106,8 @@ class ModelCall:
 
     def start(self, span: trace.Span | None = None, *, start_time: int | None = None) -> None:
         """Add to the SDK's ``span`` or another library's if there is one, or else start ours."""
-        run, request = self.run, self.request
         self.started = monotonic()
-        marks = {**run.labels, attr.TURN: self.turn}
-        try:
-            if span is None or not span.is_recording():
-                span = self._outer
-            elif self._outer is not None:
-                self._outer.set_attribute(attr.DUPLICATE, True)
-            if span is not None:
-                self.span = span
-                span.set_attributes({**marks, attr.OPERATION: "chat"})
-                return
-            marks[attr.OPERATION] = "chat"
-            marks[attr.PROVIDER] = request.provider or "_OTHER"
-            marks[attr.REQUEST_MODEL] = request.model
-            if request.max_tokens is not None:
-                marks[attr.REQUEST_MAX_TOKENS] = request.max_tokens
-            if request.stream:
-                marks[attr.REQUEST_STREAM] = True
-            self.span = run.setup.start_span(
-                f"chat {request.model}", marks, kind=trace.SpanKind.CLIENT, start_time=start_time
-            )
-            self.owns_span = True
-        except Exception:
-            report_fault("start a model span")
+        start_model_span(self, span, start_time)
 
     @property
     def recovers(self) -> bool:
@@ -187,9 +163,7 @@ class ModelCall:
             outcome, record = self._judge(reply, error, problem)
             self.outcome = outcome
             self.run.ending = outcome if record is not None else None
-            if self.span.is_recording():
-                self._write(reply, cost, outcome, record)
-            self._measure(reply, cost, "cancelled" if outcome == "cancelled" else None, record)
+            record_model_call(self, reply, cost, record)
         except Exception:
             report_fault("record a reply")
         finally:
@@ -323,75 +297,6 @@ class ModelCall:
         conversation = None if self.intake is None else self.intake.conversation
         reason = f"The call to {self.model} {what}."
         return self.run.fail(kind, reason, code, message=text, conversation=conversation)
-
-    def _write(
-        self, reply: Reply, cost: Cost | None, outcome: str | None, record: FailureRecord | None
-    ) -> None:
-        # In order of worth: under a tight attribute limit it is the last that are dropped.
-        marks: mark.Marks = {} if reply.usage is None else usage_attributes(reply.usage, cost)
-        if reply.model:
-            marks[attr.RESPONSE_MODEL] = reply.model
-        if reply.id:
-            marks[attr.RESPONSE_ID] = reply.id
-        if reply.finish_reason:
-            marks[attr.FINISH_REASONS] = (reply.finish_reason,)
-        if reply.is_partial:
-            marks[attr.USAGE_PARTIAL] = True
-        if reply.is_estimated:
-            marks[attr.USAGE_ESTIMATED] = True
-        if reply.first_chunk_seconds is not None:
-            marks[attr.TIME_TO_FIRST_CHUNK] = reply.first_chunk_seconds
-        if outcome is not None:
-            marks[attr.OUTCOME] = outcome
-        intake, recorder = self.intake, self.run.recorder
-        if intake is not None:
-            marks.update(intake.marks)
-            # A span that is a trace to itself cannot lean on the ones before it.
-            trace_id = self.span.get_span_context().trace_id
-            is_whole = intake.conversation.trace_id != trace_id or recorder.full_history
-            intake.conversation.trace_id = trace_id
-            if intake.offset and (not is_whole or self.request.continues is not None):
-                marks[attr.INPUT_OFFSET] = intake.offset
-            if record is None and intake.failure is not None:
-                marks.update(mark.failure_marks(intake.failure))
-                recorder.add_failure_content(self.span, intake.failure)
-        self.span.set_attributes(marks)
-        if record is not None:
-            recorder.add_failure(self.span, record)
-        if intake is not None and recorder.wants_content(failed=record is not None):
-            self._write_content(intake, reply, is_whole)
-
-    def _write_content(self, intake: Intake, reply: Reply, is_whole: bool) -> None:
-        request, form = self.request, self.request.format
-        assert form is not None
-        messages = request.messages if is_whole else intake.new
-        content: mark.Marks = {attr.INPUT_MESSAGES: [form.to_genai(one) for one in messages]}
-        if reply.message is not None:
-            answer = {
-                **form.to_genai(reply.message),
-                "finish_reason": reply.finish_reason or "error",
-            }
-            content[attr.OUTPUT_MESSAGES] = [answer]
-        if request.system and (is_whole or "system" in intake.changed):
-            content[attr.SYSTEM_INSTRUCTIONS] = form.system_to_genai(request.system)
-        if request.tools and (is_whole or "tools" in intake.changed):
-            content[attr.TOOL_DEFINITIONS] = form.tools_to_genai(request.tools)
-        self.run.recorder.add_content(self.span, content)
-
-    def _measure(
-        self, reply: Reply, cost: Cost | None, ending: str | None, record: FailureRecord | None
-    ) -> None:
-        if (meters := self.run.recorder.meters) is not None:
-            meters.model_call(
-                self.run.name,
-                self.request.provider,
-                self.model,
-                reply.usage,
-                None if cost is None else cost.total,
-                monotonic() - self.started,
-                ending if record is None else record.error_type,
-                reply.first_chunk_seconds,
-            )
 
 
 def _current_task() -> object:

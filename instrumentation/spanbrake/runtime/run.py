@@ -27,6 +27,7 @@ from spanbrake.runtime.conversation import Conversation, Conversations
 from spanbrake.runtime.exchange import Format, Request
 from spanbrake.runtime.session import budget_lock, current_session
 from spanbrake.tracing import marks as mark
+from spanbrake.tracing.dialects import Kind, Step, open_span_of
 from spanbrake.tracing.prices import Cost
 from spanbrake.tracing.scope import current_scope
 from spanbrake.tracing.usage import Usage
@@ -36,7 +37,6 @@ from spanbrake_exporter.content import to_text
 if TYPE_CHECKING:
     from spanbrake.approvals import Approvals
     from spanbrake.runtime.handoffs import Handoffs
-    from spanbrake.tracing.dialects import Step
 
 MOST_FAILURES_KEPT = 1000
 
@@ -145,6 +145,13 @@ class RunState:
     @property
     def root(self) -> RunState:
         return self._root or self
+
+    def open_span(self, kind: Kind, name: str | None = None) -> trace.Span | None:
+        """The span that another library has open for the call that is about to start."""
+        pipeline = self.setup.pipeline
+        if pipeline is None or not pipeline.is_shared or trace.get_current_span() is self.span:
+            return None
+        return open_span_of(kind, name)
 
     def lineage(self) -> list[RunState]:
         return [self] if self.parent is None else [self, *self.parent.lineage()]

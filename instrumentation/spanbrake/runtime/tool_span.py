@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 
 from spanbrake.tracing import marks as mark
-from spanbrake.tracing.dialects import open_span_of
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import report_fault
 
@@ -31,7 +30,7 @@ def start_tool_span(call: ToolCall, span: trace.Span | None) -> None:
         if call.id is not None:
             marks[attr.TOOL_CALL_ID] = call.id
         if span is None and not call.is_inferred:
-            span = open_span_of("tool", call.name)
+            span = run.open_span("tool", call.name)
         if span is not None:
             call.span = span
             span.set_attributes(marks)

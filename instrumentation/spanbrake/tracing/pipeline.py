@@ -39,10 +39,9 @@ class Pipeline:
         self._recorder = recorder
         self._lock = threading.Lock()
         self._joined: trace.TracerProvider | None = None
-        self._private: TracerProvider | None = None
         self._exporters: list[DurableSpanProcessor] = []
         self._unwatch: Callable[[], None] = lambda: None
-        self._has_private_spans = False
+        self._private_is_used = False
         if settings.content_destinations is not None:
             recorder.attach = self._attach
         provider = provider or _global_provider()
@@ -52,9 +51,14 @@ class Pipeline:
             self._run_private()
             self._unwatch = watch_global_provider(self.look_for_provider)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other libraries can make spans beside ours."""
+        return self._joined is not None
+
     def tracer(self) -> trace.Tracer:
         if self._joined is None:
-            self._has_private_spans = True
+            self._private_is_used = True
         return self._tracer
 
     def look_for_provider(self) -> None:
@@ -64,7 +68,7 @@ class Pipeline:
             with self._lock:
                 if self._joined is None:
                     # Spans that are open on the private provider still need their exporter.
-                    while self._exporters and not self._has_private_spans:
+                    while self._exporters and not self._private_is_used:
                         self._exporters.pop().shutdown()
                     self._join(provider)
         except Exception:
@@ -81,9 +85,8 @@ class Pipeline:
     def shutdown(self) -> None:
         """Send what is left and fall silent. The application's provider stays in service."""
         self._unwatch()
-        for provider in (self._private, self._joined):
-            if isinstance(provider, TracerProvider) and provider in _processors:
-                _processors[provider].use(None)
+        if isinstance(self._joined, TracerProvider):
+            _processors[self._joined].use(None)
         for exporter in self._exporters:
             exporter.shutdown()
 
@@ -98,14 +101,19 @@ class Pipeline:
         self._adopt_environment(resource)
         resource = resource.merge(Resource({attr.ENVIRONMENT: self._recorder.environment}))
         # The exporter sees to its own flush at exit.
-        self._private = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._equip(self._private, ours=True)
-        self._tracer: trace.Tracer = self._private.get_tracer(SCOPE_NAME)
+        # It needs no marking processor, since no other library can make spans on it.
+        private = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._export_from(private, ours=True)
+        self._tracer: trace.Tracer = private.get_tracer(SCOPE_NAME)
 
     def _join(self, provider: trace.TracerProvider) -> None:
         self._adopt_environment(getattr(provider, "resource", None))
         if isinstance(provider, TracerProvider):
-            self._equip(provider, ours=False)
+            self._export_from(provider, ours=False)
+            if provider not in _processors:
+                _processors[provider] = AgentSpanProcessor()
+                provider.add_span_processor(_processors[provider])
+            _processors[provider].use(self._recorder)
         else:
             warn_once(
                 f"The tracer provider ({type(provider).__module__}) takes no span processors. "
@@ -116,7 +124,7 @@ class Pipeline:
         self._tracer = provider.get_tracer(SCOPE_NAME)
         self._joined = provider
 
-    def _equip(self, provider: TracerProvider, *, ours: bool) -> None:
+    def _export_from(self, provider: TracerProvider, *, ours: bool) -> None:
         settings = self._settings
         destinations = settings.destinations
         if destinations is None:
@@ -133,10 +141,6 @@ class Pipeline:
             )
             provider.add_span_processor(exporter)
             self._exporters.append(exporter)
-        if provider not in _processors:
-            _processors[provider] = AgentSpanProcessor()
-            provider.add_span_processor(_processors[provider])
-        _processors[provider].use(self._recorder)
 
     def _adopt_environment(self, resource: Resource | None) -> None:
         known = {} if resource is None else resource.attributes

@@ -22,8 +22,9 @@ class BatchResults(Body):
         super().__init__(lambda _: self._record(b"".join(self.chunks)))
         self._provider = provider
         self._record = propagate(self._record_line)
+        self.add = self._split
 
-    def add(self, chunk: bytes) -> None:
+    def _split(self, chunk: bytes) -> None:
         self.chunks.append(chunk)
         if b"\n" in chunk:
             *lines, rest = b"".join(self.chunks).split(b"\n")

@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from spanbrake.integrations.anthropic.events import assemble
+from spanbrake.integrations.anthropic.events import assemble, join_deltas
 from spanbrake.integrations.anthropic.messages import FORMAT, read_reply
 from spanbrake.integrations.body import Body, server_sent_events
 from spanbrake.integrations.receipt import Ending, Receipt
@@ -65,7 +65,7 @@ class MessageReceipt(Receipt):
         if "amazon.eventstream" in self.content_type:
             events = self._decode_frames(self.client, body.chunks)
         else:
-            events = server_sent_events(b"".join(body.chunks))
+            events = server_sent_events(join_deltas(b"".join(body.chunks)))
         reply, problem = assemble(events, read_to_end=body.was_read)
         return self._locate(reply), problem
 

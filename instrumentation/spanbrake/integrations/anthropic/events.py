@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,37 @@ _DELTA_FIELDS = {
     "input_json_delta": ("partial_json", "input"),
     "compaction_delta": ("content", "content"),
 }
+
+
+_BLOCK_END = b"event: content_block_stop\n"
+_DELTA_OPENING = re.compile(
+    rb'event: content_block_delta\ndata: {"type":"content_block_delta","index":\d+,"delta":{"type":'
+    rb'"(?:text_delta","text|thinking_delta","thinking|input_json_delta","partial_json)":"'
+)
+
+
+def join_deltas(stream: bytes) -> bytes:
+    """The same stream with each block's deltas as one, which is many times quicker to parse.
+
+    Deltas that are not spelt as the API spells them stay as they are.
+    """
+    return _BLOCK_END.join(map(_join_one_block, stream.split(_BLOCK_END)))
+
+
+def _join_one_block(events: bytes) -> bytes:
+    opening = _DELTA_OPENING.search(events)
+    if opening is None:
+        return events
+    before, *deltas = events.split(opening[0])
+    if b"\n" not in deltas[-1]:
+        deltas.pop()  # the connection broke in the middle of it
+    texts, others = [], []
+    for delta in deltas:
+        line, _, rest = delta.partition(b"\n")
+        texts.append(line[: line.rfind(b'"')])
+        if rest != b"\n":
+            others.append(rest)
+    return b'%b%b%b"}}\n%b' % (before, opening[0], b"".join(texts), b"".join(others))
 
 
 def assemble(events: Iterable[Any], *, read_to_end: bool) -> Ending:
