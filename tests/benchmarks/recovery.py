@@ -136,7 +136,8 @@ async def measure(arm, runs, seed, fault_rate):
             return await settle(task, client, tools, arm)
 
     with ScriptedServer(world.answer, record=False) as server:
-        async with server.async_client(**arm.client) as client:
+        # On a busy machine the SDK's 5 s to connect would add faults that the seed did not choose.
+        async with server.async_client(timeout=600, **arm.client) as client:
             finished = await asyncio.gather(*map(one, range(runs)))
     return {
         "completed": sum(run.output == "Settled." for run in finished),
