@@ -38,18 +38,14 @@ def join_deltas(stream: bytes) -> bytes:
 
 def _join_one_block(events: bytes) -> bytes:
     opening = _DELTA_OPENING.search(events)
-    if opening is None:
+    if opening is None or not events.endswith(b"\n"):
         return events
-    before, *deltas = events.split(opening[0])
-    if b"\n" not in deltas[-1]:
-        deltas.pop()  # the connection broke in the middle of it
-    texts, others = [], []
-    for delta in deltas:
-        line, _, rest = delta.partition(b"\n")
-        texts.append(line[: line.rfind(b'"')])
-        if rest != b"\n":
-            others.append(rest)
-    return b'%b%b%b"}}\n%b' % (before, opening[0], b"".join(texts), b"".join(others))
+    # The API pads each event with spaces.
+    seam = rb'"} *} *\n\n' + re.escape(opening[0])
+    joined = re.sub(seam, b"", events[opening.end() :])
+    if b"content_block_" in joined.replace(opening[0], b""):
+        return events  # other deltas or blocks came in between
+    return events[: opening.end()] + joined
 
 
 def assemble(events: Iterable[Any], *, read_to_end: bool) -> Ending:
