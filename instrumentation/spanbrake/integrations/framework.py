@@ -20,6 +20,8 @@ from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake_exporter.faults import is_on, warn_once
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
     from spanbrake.approvals import Approvals
 
 
@@ -130,9 +132,10 @@ class Invocation:
         self._lifetime = lifetime
         self._place = place.here()
 
-    def begin(self) -> Steps[place.Place]:
+    def begin(self, span: Span | None = None) -> Steps[place.Place]:
+        """``span`` is the framework's own for the agent, if it makes one."""
         if self._lifetime is not None:
-            self._place = yield from self._lifetime.begin()
+            self._place = yield from self._lifetime.begin(span=span)
         return self._place
 
     @contextmanager
