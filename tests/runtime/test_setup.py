@@ -43,9 +43,10 @@ def test_a_fastapi_service_keeps_its_provider_sampler_resource_and_exporter(orde
     api.script(says(), says())
     done = run_program(
         f"""
-        import json, signal, socket, threading, time, urllib.request
+        import importlib.util, json, signal, socket, threading, urllib.request
         import anthropic, fastapi, spanbrake, uvicorn
         from opentelemetry import trace
+        from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
         from spanbrake.testing import capture_spans
@@ -59,6 +60,8 @@ def test_a_fastapi_service_keeps_its_provider_sampler_resource_and_exporter(orde
             assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
             app = fastapi.FastAPI()
             app.get("/ask")(lambda: converse().cost_usd)
+            if not importlib.util.find_spec("fastapi.telemetry"):  # later versions trace themselves
+                app.add_middleware(OpenTelemetryMiddleware)
             listener = socket.create_server(("127.0.0.1", 0))
             server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
             thread = threading.Thread(target=server.run, args=([listener],))
