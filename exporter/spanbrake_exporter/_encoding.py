@@ -6,7 +6,7 @@ from typing import Any
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from spanbrake_exporter._records import Attributes, Origin, Record
-from spanbrake_exporter.content import valid_text
+from spanbrake_exporter.content import Scrubbed, valid_text
 
 _LATEST_TIME = 2**64 - 1
 
@@ -89,12 +89,14 @@ def _fill_attributes(pairs: Any, attributes: Mapping[str, Any]) -> None:
         kind = type(value)
         try:
             pair.key = key
-            if kind is str:
+            if kind is str or kind is Scrubbed:
                 pair.value.string_value = value
             elif kind is int:
                 pair.value.int_value = value
             elif kind is float:
                 pair.value.double_value = value
+            elif kind is bool:
+                pair.value.bool_value = value
             else:
                 _fill_value(pair.value, value)
         except (TypeError, ValueError):  # a lone surrogate, or an integer past 64 bits
@@ -107,7 +109,7 @@ def _fill_value(target: Any, value: object) -> None:
         target.string_value = valid_text(value)
     elif isinstance(value, bool):
         target.bool_value = value
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, (tuple, list)):
         target.array_value.SetInParent()
         for item in value:
             _fill_value(target.array_value.values.add(), item)

@@ -55,8 +55,9 @@ class Lane:
         self._home = home
         self._transport: Transport | None = None
         self._limit = destination.max_request_bytes
-        self._lock = threading.Lock()  # over the next three; never held while sending
+        self._lock = threading.Lock()  # over the next four; never held while sending
         self._fresh: list[Batch] = []
+        self._closed_runs: list[bytes] = []
         self._flying: Batch | None = None
         self._lease: Lease | None = None
         self._waiters: list[Waiter] = []
@@ -69,26 +70,32 @@ class Lane:
         self._look_at = 0.0
 
     def offer(self, batches: Sequence[Batch], closed_runs: Iterable[bytes] = ()) -> None:
+        """``closed_runs`` leave the journal once these batches are accepted or saved."""
         with self._lock:
             self._fresh += batches
-            size = sum(len(batch.body) for batch in self._fresh)
-            # A journalled run's span and the end of its journal entry must be one write, or a
-            # crash between them would report a finished run as interrupted.
-            if closed_runs or self._failures or size > _MOST_FRESH_BYTES:
-                self._persist_fresh(closed_runs)
+            self._closed_runs += closed_runs
+            if self._failures or sum(len(batch.body) for batch in self._fresh) > _MOST_FRESH_BYTES:
+                self._persist()
         self._wake.set()
 
     def persist(self) -> None:
         with self._lock:
-            if self._flying is not None and self._lease is None:
-                self._lease = self._backlog.put(self.route, [self._flying], leased=True)
-            if self._fresh:
-                self._persist_fresh()
+            self._persist()
 
-    def _persist_fresh(self, closed_runs: Iterable[bytes] = ()) -> None:
-        self._backlog.put(self.route, self._fresh, closed_runs=closed_runs)
-        self._fresh = []
-        self.look()
+    def _persist(self) -> None:
+        if self._flying is not None and self._lease is None:
+            closed = [] if self._fresh else self._take_closed_runs()
+            self._lease = self._backlog.put(
+                self.route, [self._flying], leased=True, closed_runs=closed
+            )
+        if self._fresh or self._closed_runs:
+            self._backlog.put(self.route, self._fresh, closed_runs=self._take_closed_runs())
+            self._fresh = []
+            self.look()
+
+    def _take_closed_runs(self) -> list[bytes]:
+        closed, self._closed_runs = self._closed_runs, []
+        return closed
 
     def look(self) -> None:
         """There is something new in the backlog."""
@@ -100,7 +107,7 @@ class Lane:
         self._waiters.append(waiter)
         self._retry_at = 0.0
         self._failures = min(self._failures, 1)
-        self.look()
+        self._wake.set()
         return waiter
 
     def stop(self) -> None:
@@ -165,11 +172,13 @@ class Lane:
     def _land(self, batch: Batch, rest: list[Batch] | None) -> None:
         with self._lock:
             lease, self._flying, self._lease = self._lease, None, None
+            left = [batch] if rest is None else rest
             if lease is not None:
                 self._backlog.finish(lease, self.route, rest)
-            elif rest is None or rest:
-                self._backlog.put(self.route, rest or [batch])
-            if rest is None or rest:
+            elif left or (self._closed_runs and not self._fresh):
+                closed = [] if self._fresh else self._take_closed_runs()
+                self._backlog.put(self.route, left, closed_runs=closed)
+            if left:
                 self._look_at = 0.0
 
     def _send(self, batch: Batch, is_relayed: bool) -> Result:

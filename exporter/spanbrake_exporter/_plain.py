@@ -18,6 +18,7 @@ from spanbrake_exporter._redaction import (
 )
 
 _SCHEMA_TYPES = ("string", "integer", "number", "object", "array", "boolean")
+_HARMLESS = Secrecy.NONE  # looked up once: an enum member is slow to reach
 _LONGEST_CHECKED_KEY = 256
 
 
@@ -51,10 +52,10 @@ class Walk:
             return value
         if kind is float:
             return value if math.isfinite(value) else str(value)
-        depth = len(self._open)
-        if id(value) in self._open:
+        ancestors, identity = self._open, id(value)
+        if identity in ancestors:
             return "[circular]"
-        self._open.append(id(value))
+        ancestors.append(identity)
         try:
             if kind is dict:
                 return self._mapping(value.items(), len(value))
@@ -64,10 +65,12 @@ class Walk:
         except Exception:
             return f"[unreadable {kind.__name__}]"
         finally:
-            del self._open[depth:]
+            ancestors.pop()
 
     def _room_for(self, size: int) -> int:
-        kept = min(size, self._items) if len(self._open) <= self._depth else 0
+        kept = size if size <= self._items else self._items
+        if len(self._open) > self._depth:
+            kept = 0
         self._budget -= kept + 1
         if self._budget < 0:
             raise TooLarge
@@ -81,7 +84,7 @@ class Walk:
             name = key if type(key) is str else str(self.plain(key))
             strings.append(name)
             secrecy = secrecy_of(name[-_LONGEST_CHECKED_KEY:])
-            if secrecy is not Secrecy.NONE and self._hide and is_secret(secrecy, item):
+            if secrecy is not _HARMLESS and self._hide and is_secret(secrecy, item):
                 result[name] = REDACTED
             elif type(item) is str:
                 strings.append(item)

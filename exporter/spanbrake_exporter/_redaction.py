@@ -43,6 +43,11 @@ _TOKEN = (
     r"|eyJ[\w-]{8,2048}+\.[\w-]{2,}+(?:\.[\w-]*)?"
     r")"
 )
+# Every branch begins with a plain letter, which lets the search skip along.
+_TOKEN_PREFIX = (
+    r"sk[-_]|rk[-_]|gh[pousr]_|hf_|npm_|gsk_|whsec_|shpat_|r8_|dop_v1|github_|glpat|pypi-|xox|xapp"
+    r"|xai-|GOCSPX|AIza|AKIA|ASIA|ya29|SG\.|eyJ"
+)
 _BLOB = r"[A-Za-z0-9+/]++(?:\r?\n[A-Za-z0-9+/]{60,}+)*+(?:(?:\r?\n[A-Za-z0-9+/]{0,59}+)?==?)?"
 _MEDIA_TYPES = {
     "iVBORw0K": "image/png",
@@ -196,18 +201,15 @@ def _matches(text: str, pattern: str) -> list[Finding]:
 
 
 def _tokens(text: str, words: bytes) -> Iterator[Finding]:
-    token = _pattern(_TOKEN, re.ASCII)
+    find_prefix, token = _pattern(_TOKEN_PREFIX).search, _pattern(_TOKEN, re.ASCII)
     reached = 0
     for start, end in _runs(words, 16):
-        run = text[start:end]
-        if run.count("_") * 12 >= len(run) and "-" not in run and run.islower():
-            continue  # short words joined into a name, as in most code
         # A token can begin just before its run (ya29.) or within it (KEY_sk-), and end after it.
-        last = end + 32 if text.startswith(".", end) else end
-        for match in token.finditer(text, max(reached, start - 5), last):
-            whole = token.match(text, match.start()) or match
-            reached = whole.end()
-            yield match.start(), reached, REDACTED
+        while prefix := find_prefix(text, max(reached, start - 5), end):
+            match = token.match(text, prefix.start())
+            reached = (match or prefix).end()
+            if match:
+                yield match.start(), reached, REDACTED
 
 
 def _media_at(text: str, start: int) -> Finding:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -28,6 +29,7 @@ _SHAPES = (
     (0, 0),
 )
 _SHORTEST_STRING = 64  # rather than cut strings shorter than this, keep fewer items
+_LONG_STRING = 1024
 _MOST_PARTS = 100_000
 _MOST_PARTS_FOR_A_MODEL = 2_000_000
 
@@ -77,12 +79,10 @@ class Scrubber:
 
     def _fit(self, plain: Any, strings: list[str], limit: int) -> str | None:
         """The JSON text of ``plain``, or None if cutting its strings cannot make it fit."""
-        if not self._extra and sum(map(len, strings)) <= limit:
-            together = "\n".join(strings)
-            if not find(together) and valid_text(together) is together:
-                text = _dump(plain)
-                if len(text) <= limit:
-                    return text
+        if not self._extra and sum(map(len, strings)) <= limit and _are_clean(strings):
+            text = _dump(plain)
+            if len(text) <= limit:
+                return text
         # Scrubbing can shrink a string, so somewhat more is read than could fit.
         readable = max(_fair_length(list(map(len, strings)), 4 * limit), _SHORTEST_STRING)
         scrubbed = {string: self._scrub(string, readable) for string in set(strings)}
@@ -153,6 +153,20 @@ def valid_text(text: str) -> str:
         except UnicodeEncodeError:
             return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
+
+
+def _are_clean(strings: list[str]) -> bool:
+    # Long strings come again: a system prompt with each run, a result in the next request.
+    short = "\n".join([string for string in strings if len(string) < _LONG_STRING])
+    long = [string for string in strings if len(string) >= _LONG_STRING]
+    return _is_clean(short) and all(map(_is_still_clean, long))
+
+
+def _is_clean(text: str) -> bool:
+    return not find(text) and valid_text(text) is text
+
+
+_is_still_clean = lru_cache(maxsize=16)(_is_clean)
 
 
 def _dump(plain: object) -> str:

@@ -22,6 +22,7 @@ from spanbrake_exporter.settings import SPOOL_FILE
 VERSION = 1
 _BUSY_SECONDS = 1.5
 _LEASE_SECONDS = 300  # only for a holder that is frozen; a dead one is noticed at once
+_COARSEST_FILE_TIME = 2.1  # seconds
 _MOST_FAILED_TRACES = 50_000
 
 _SCHEMA = (
@@ -29,6 +30,7 @@ _SCHEMA = (
     """CREATE TABLE batches (id INTEGER PRIMARY KEY AUTOINCREMENT, address, account, spans, size,
        created, refusals, sifted DEFAULT 0, owner, leased_until)""",
     "CREATE INDEX in_turn ON batches (address, account, refusals, id)",
+    "CREATE INDEX by_age ON batches (address, account, created)",
     "CREATE INDEX in_flight ON batches (owner) WHERE owner IS NOT NULL",
     # Apart from the rest, so that taking a lease does not rewrite a body.
     "CREATE TABLE bodies (id INTEGER PRIMARY KEY, body)",
@@ -103,6 +105,7 @@ class Spool:
         self._max_bytes = max_bytes
         self._owner = Owner((home or Path()) / "spool.owners")
         self._memory: sqlite3.Connection | None = None
+        self._answers: dict[tuple[str, object], tuple[object, list[Any]]] = {}
         self._lock = threading.RLock()
 
     def exists(self) -> bool:
@@ -170,8 +173,8 @@ class Spool:
             )
 
     def waits(self, route: Route, made_by: float = float("inf")) -> bool:
-        query = f"SELECT 1 FROM batches WHERE {_FOR_ROUTE} AND created <= ? LIMIT 1"
-        return bool(self._query(query, *route, made_by))
+        rows = self._query(f"SELECT min(created) FROM batches WHERE {_FOR_ROUTE}", *route)
+        return any(oldest is not None and oldest <= made_by for (oldest,) in rows)
 
     def depths(self) -> list[Depth]:
         rows = self._query(
@@ -306,10 +309,27 @@ class Spool:
         )
 
     def _query(self, query: str, *parameters: object) -> list[Any]:
+        """Opening the file costs far more than a query, so answers are kept until it changes."""
         if not self.exists():
             return []
+        stamp = self._stamp()
+        known = self._answers.get((query, parameters))
+        if stamp is not None and known is not None and known[0] == stamp:
+            return known[1]
         with self._connection() as db:
-            return db.execute(query, parameters).fetchall() if self._version(db) else []
+            rows = db.execute(query, parameters).fetchall() if self._version(db) else []
+        self._answers[query, parameters] = (stamp, rows)
+        return rows
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        """None if the file changed so lately that another change could leave the same time."""
+        try:
+            status = self.path.stat() if self.path else None
+        except OSError:
+            return None
+        if status is None or time.time() - status.st_mtime < _COARSEST_FILE_TIME:
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

@@ -88,7 +88,7 @@ def outage(options):
                 result = finish(process, then=backend.start)
             return (
                 f"outage of {time.monotonic() - began:.0f} s, {kind}: {tally(backend, count)};"
-                f" the flush returned {result['flushed']} {result['stats']}"
+                f" the flush returned {result['flushed']}"
             )
 
     with ThreadPoolExecutor() as pool:

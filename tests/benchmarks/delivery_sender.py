@@ -56,7 +56,7 @@ def burst(count, pause=0.0):
     input()
     flushed = provider.force_flush(120_000)
     cpu = time.process_time() - began
-    return {"cpu": cpu, "flushed": flushed, "stats": str(getattr(processor, "stats", str)())}
+    return {"cpu": cpu, "flushed": flushed}
 
 
 def until_killed():

@@ -245,6 +245,20 @@ def test_a_killed_run_shows_as_interrupted_with_the_spans_it_finished(
     assert "interrupted" in [run.outcome for run in Reader(home).runs(Filters())]
 
 
+def test_a_run_that_was_delivered_is_not_interrupted_by_a_later_kill(launch, backend, export):
+    source = """
+    set_up(flush_interval=0.05)
+    with tracer.start_as_current_span("run", attributes=RUN):
+        while not os.path.exists("home/spool.db"):  # until the run is journalled
+            time.sleep(0.01)
+    assert processor.force_flush()
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert launch(source, backend.otlp_env).wait() == -signal.SIGKILL
+    assert export(Otlp(backend.url)).flush()
+    assert backend.named("run").status == "UNSET"
+
+
 def test_a_request_in_flight_when_the_process_dies_is_sent_again(launch, backend, export):
     backend.script(Reply(hang=True))
     source = """
