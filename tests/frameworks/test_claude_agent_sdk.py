@@ -266,6 +266,51 @@ class TestQuery(ClaudeScenarios):
 
         assert kinds({}) == kinds(None)
 
+    def test_sub_agents_that_run_side_by_side_keep_apart(self):
+        helper, refunds = Agent([self.search], name="helper"), self.call(query="refunds")
+        both = tuple(self.driver.delegation(helper, task) for task in ("second_task", "third_task"))
+        model = Model(
+            first_task=[both, "Done"],
+            second_task=[refunds, refunds, "Nothing"],
+            third_task=[refunds, refunds, "Nothing"],
+        )
+        self.assert_agrees_with(results_in(self.converse(model, Agent(helpers=[helper])))[-1])
+        self.assert_each_call_counts_once(turns=8, tools=6)
+        assert values(self.captured.agents, attr.RUN_TURNS) == [3, 3, 8]
+        assert attr.LOOP_ACTION not in self.root().attributes
+
+    def test_a_tool_that_runs_while_its_reply_still_streams_counts_once(self):
+        reply = Reply(self.call(query="refunds"), "Wait. " * 20, chunk_delay=0.02, usage=USAGE)
+        with pytest.raises(spanbrake.LoopDetected):
+            self.converse(Model(first_task=[reply]), Agent([self.search]))
+        assert len(self.ran) == 4
+        self.assert_each_call_counts_once(turns=5, tools=5)
+
+    def test_a_decorated_handler_is_retried_within_one_call(self):
+        @sdk.tool("search", "Search.", {"query": str})
+        @spanbrake.tool(idempotent=True)
+        async def search(arguments):
+            self.ran.append(arguments["query"])
+            if len(self.ran) < 3:
+                raise ConnectionError("Reset")
+            return {"content": [{"type": "text", "text": "Found"}]}
+
+        servers = {"shop": sdk.create_sdk_mcp_server("shop", tools=[search])}
+        model = Model(first_task=[self.call(query="cats"), "Done"])
+        agent = Agent([], {"recovery": spanbrake.Recovery(first_delay=0.001)})
+        self.converse(model, agent, mcp_servers=servers)
+        assert "Found" in model.seen["first_task"][1]
+        self.assert_each_call_counts_once(turns=2, tools=1)
+        assert self.outcome() == "recovered"
+
+    def test_a_reply_that_breaks_off_is_counted_though_the_cli_leaves_it_out(self):
+        broken = Reply("A long answer " * 9, breaks="overloaded", usage=USAGE)
+        (result,) = results_in(self.converse(Model(first_task=[broken, "Done"]), Agent()))
+        assert result.result == "Done"
+        assert values(self.captured.models, attr.USAGE_PARTIAL) == [True, None]
+        costs = values(self.captured.models, attr.COST)
+        assert costs == pytest.approx([0.001005, result.total_cost_usd])
+
     def test_the_applications_hooks_keep_working(self):
         seen = []
         hooks = {event: hook_that_answers(seen) for event in ("PreToolUse", "PostToolUse")}

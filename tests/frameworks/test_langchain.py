@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import pytest
@@ -247,6 +248,19 @@ class TestCreateAgent(LangChainScenarios):
             self.invoke(
                 Model(first_task=[self.call(query="cats")]),
                 self.agent([self.search], rewrite, policy=gate),
+            )
+        assert self.ran == []
+
+    def test_the_gate_holds_when_middleware_moves_a_call_to_a_thread(self):
+        @wrap_tool_call
+        def in_a_thread(request, handler):
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(handler, request).result()
+
+        with pytest.raises(spanbrake.PolicyDenied):
+            self.invoke(
+                Model(first_task=[self.call(query="cats")]),
+                self.agent([self.search], in_a_thread, policy=lambda *_: policy.deny("No")),
             )
         assert self.ran == []
 

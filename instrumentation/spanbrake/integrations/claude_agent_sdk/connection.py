@@ -34,6 +34,7 @@ class Connection:
         self._helpers: dict[str, Thread] = {}
         self._unheard: dict[str | None, RunState] = {}  # stopped runs, by their result's id
         self._ending: str | None = None  # of the run's last result; None while a turn is open
+        self._is_closed = False
         self._provider = _provider_of(options)
         self._tally = Tally(is_resumed=bool(options.resume or options.continue_conversation))
         self._transcripts = Transcripts()
@@ -69,6 +70,7 @@ class Connection:
 
     async def close(self, error: BaseException | None) -> None:
         """Raises ``Stopped`` if there is a stop that the application has not heard of."""
+        self._is_closed = True
         run = None if self._main is None else self._main.run
         is_told_by_result = isinstance(error, ResultError | GeneratorExit) and self._ending
         while self._helpers:
@@ -81,6 +83,8 @@ class Connection:
 
     async def relay(self, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
         async for frame in frames:
+            if self._is_closed:
+                return  # the application has left, and the SDK has yet to notice
             is_wanted, inside = True, None
             try:
                 is_wanted, inside = self._was_asked_for(frame), self._place_for(frame)

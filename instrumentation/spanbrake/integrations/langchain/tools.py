@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from langchain_core.messages import ToolMessage
 from langgraph.errors import GraphBubbleUp, ParentCommand
@@ -12,12 +13,13 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
+from spanbrake.integrations.framework_calls import admit_tool
 from spanbrake.runtime import place
 from spanbrake.runtime.execute import with_warning
-from spanbrake.runtime.run import RunState, current_run
+from spanbrake.runtime.run import current_run
 from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
-from spanbrake.runtime.tool_options import PLAIN, ToolOptions, options_of
+from spanbrake.runtime.tool_options import PLAIN
 from spanbrake_exporter.faults import report_fault
 
 N = TypeVar("N", bound=ToolNode)
@@ -48,9 +50,9 @@ def _around(
     def through_theirs(handler: Handler) -> Any:
         return handler(request) if theirs is None else theirs(request, handler)
 
-    if (run := current_run()) is None:
+    if current_run() is None:
         return through_theirs(execute)
-    use = _Use(run, execute)
+    use = _Use(execute)
     return driver(use.whole(lambda: through_theirs(lambda final: driver(use.attempt(final)))))
 
 
@@ -61,8 +63,8 @@ class _Use:
     middleware is not taken for the model's repeat, and the warning goes on the final result.
     """
 
-    def __init__(self, run: RunState, execute: Handler) -> None:
-        self._run, self._execute = run, execute
+    def __init__(self, execute: Handler) -> None:
+        self._execute, self._place = execute, place.here()
         self._call: ToolCall | None = None
 
     def whole(self, middleware: Callable[[], Any]) -> Steps[Any]:
@@ -86,12 +88,14 @@ class _Use:
         if call is None or (call.name, call.arguments) != (asked["name"], asked["args"]):
             if call is not None:
                 call.end()
-            declared = options_of(getattr(request.tool, "coroutine", None) or request.tool)
-            options = ToolOptions(polling=True) if declared.polling else PLAIN
-            self._call = call = ToolCall(
-                self._run, asked["name"], dict(asked["args"]), id=asked["id"], options=options
-            )
-            yield from call.admit()
+            function = getattr(request.tool, "coroutine", None) or request.tool
+            tokens = place.enter(self._place)  # middleware may have moved to a bare thread
+            try:
+                self._call = call = yield from admit_tool(
+                    asked["name"], dict(asked["args"]), asked["id"] or uuid4().hex, function
+                )
+            finally:
+                place.leave(tokens)
         if call.refusal is None:
             # A decorated tool takes the call on from here: approval, timeout, retries, fallback.
             call.options, call.is_entered = PLAIN, False
