@@ -5,7 +5,10 @@ takes the provider that is to get the spans, and the scripted server.
 """
 
 import asyncio
+from collections import defaultdict
 from contextlib import contextmanager
+
+from opentelemetry import trace
 
 from spanbrake.testing import Reply, ToolCall
 
@@ -42,13 +45,39 @@ def fetch(query: str) -> str:
     raise TimeoutError(f"no answer for {query}")
 
 
+class _Switch(trace.TracerProvider):
+    """OpenLLMetry's hooks outlive ``uninstrument``, and keep their first provider."""
+
+    provider = trace.NoOpTracerProvider()
+
+    def get_tracer(self, name, *args, **kwargs):
+        return _SwitchedTracer(self, name)
+
+
+class _SwitchedTracer(trace.Tracer):
+    def __init__(self, switch, name):
+        self._tracer = lambda: switch.provider.get_tracer(name)
+
+    def start_span(self, *args, **kwargs):
+        return self._tracer().start_span(*args, **kwargs)
+
+    def start_as_current_span(self, *args, **kwargs):
+        return self._tracer().start_as_current_span(*args, **kwargs)
+
+
+_switches = defaultdict(_Switch)
+
+
 @contextmanager
 def active(instrumentor, provider, **options):
-    instrumentor.instrument(tracer_provider=provider, **options)
+    switch = _switches[type(instrumentor)]
+    switch.provider = provider
+    instrumentor.instrument(tracer_provider=switch, **options)
     try:
         yield
     finally:
         instrumentor.uninstrument()
+        del switch.provider
 
 
 def _langchain_agent(server):

@@ -1,4 +1,4 @@
-"""The dialects, from recordings of the real libraries. frameworks/test_dialects.py runs them live."""
+"""The dialects, from recordings. frameworks/test_dialects.py runs the same libraries live."""
 
 import pytest
 

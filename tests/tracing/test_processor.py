@@ -156,6 +156,15 @@ def test_a_second_processor_changes_nothing():
     assert len(service.records) == 1
 
 
+@pytest.mark.parametrize("response_id", [{}, {attr.RESPONSE_ID: "one"}])
+def test_two_libraries_spans_for_one_request_count_once_also_as_siblings(response_id):
+    service = Service()
+    with service.agent("a") as agent, service.model(response_id, "other"), trace.use_span(agent):
+        do(service.model({attr.RESPONSE_ID: "one"}))
+    assert service.captured.models[-1].attributes[attr.DUPLICATE]
+    assert service.total == pytest.approx(service.last[attr.RUN_COST]) == pytest.approx(COST)
+
+
 def test_two_libraries_requests_that_only_look_alike_both_count():
     service = Service()
     with service.agent("a"):

@@ -53,10 +53,14 @@ def _absorb_model_call(run: RunState, span: trace.Span, step: Step, cost: Cost |
     # A span that ends before its stream does, or that tells no usage, matches by time alone.
     is_vague = (run.open_calls > 0 and step.finish_reason is None) or step.usage is None
     may_be_hooked = is_vague and step.provider in (None, run.provider)
-    since = getattr(span, "start_time", None) if may_be_hooked else None
-    if run.has_counted(step.id, since=since):
+    began = getattr(span, "start_time", None)
+    if run.has_counted(step.id, since=began if may_be_hooked else None):
         span.set_attribute(attr.DUPLICATE, True)
         return
+    with run.lock:  # so that an adapter which reports this call afterwards knows it is counted
+        run.last_call_began = max(run.last_call_began, began or 0)
+        if step.id is not None:
+            run.response_ids.append(step.id)
     span.set_attribute(attr.TURN, run.count_turn())
     if step.usage is not None:
         run.add_usage(step.name or "?", step.usage, cost)

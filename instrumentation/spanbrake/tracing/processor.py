@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from itertools import islice
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ _LIKENESS = {
     "model": (attr.OPERATION, attr.RESPONSE_ID, attr.INPUT_TOKENS, attr.COST),
     "tool": (attr.OPERATION, attr.TOOL_CALL_ID, attr.TOOL_NAME),
 }
+_latest_request: ContextVar[Span | None] = ContextVar("spanbrake.request", default=None)
 
 
 class _Origin(NamedTuple):
@@ -87,11 +89,13 @@ class AgentSpanProcessor(SpanProcessor):
         if self._recorder is None:
             return
         library = _library_of(span)
-        if library == SCOPE_NAME:
-            if not self._has_company:
-                return
-        elif span.kind is not trace.SpanKind.SERVER and not library.startswith(_SDK_SCOPE):
-            self._has_company = True
+        if library != SCOPE_NAME and not library.startswith(_SDK_SCOPE):
+            self._has_company |= span.kind is not trace.SpanKind.SERVER
+        elif self._has_company:
+            if span.kind is trace.SpanKind.CLIENT:
+                _latest_request.set(span)
+        elif library == SCOPE_NAME:
+            return
         parent = trace.get_current_span(parent_context)
         setattr(span, _ORIGIN, _Origin(parent, current_scope.get(), session_labels.get()))
 
@@ -134,6 +138,9 @@ class AgentSpanProcessor(SpanProcessor):
         attributes = {} if kind is None and error is None else _whole_attributes(span)
         origin: _Origin | None = getattr(span, _ORIGIN, None)
         ended = _ended(span, attributes, error, kind)
+        if kind == "model" and not is_marked(attributes) and _wraps_open_request(span, attributes):
+            attributes[attr.DUPLICATE] = True
+            span.set_attribute(attr.DUPLICATE, True)
         if kind and origin is not None and not is_marked(attributes):
             labels = _labels(origin, recorder, attributes)
             span.set_attributes(labels)
@@ -184,6 +191,21 @@ def find_above(span: trace.Span, kind: Kind) -> trace.Span | None:
         if kind_of(getattr(parent, "attributes", None) or {}) == kind:
             return parent
     return None
+
+
+def _wraps_open_request(span: Span, attributes: Marks) -> bool:
+    """When a stream is left early, a wrapper's span can end before the one that will be priced."""
+    inner = _latest_request.get()
+    if (
+        inner is None
+        or not inner.is_recording()
+        or (inner.start_time or 0) < (span.start_time or 0)
+    ):
+        return False
+    known, step = inner.attributes or {}, read_step(attributes)
+    if inner is span or step is None or step.finish_reason is not None or attr.TURN not in known:
+        return False
+    return known.get(attr.REQUEST_MODEL) in (step.request_model, step.name)
 
 
 def _ancestors(span: trace.Span) -> Iterator[trace.Span]:

@@ -1,0 +1,46 @@
+"""Guard a framework's own object in place, where the framework has no hook around a run.
+
+The object gets a subclass of its class, so it keeps its type, and so do its copies.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, Self, TypeVar
+
+from spanbrake.integrations.framework import Guard
+
+T = TypeVar("T")
+
+_KEY = "_spanbrake_guard"
+
+
+class _Shared:
+    """A deep copy of the object shares its guard, whose options may hold locks and connections."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
+def graft(target: T, methods: type, guard: Guard | None = None) -> T:
+    """Put ``methods`` ahead of the target's own. They reach those through ``super()``."""
+    if not isinstance(target, methods):
+        # Past pydantic, which lets only fields be assigned.
+        object.__setattr__(target, "__class__", _subclass(type(target), methods))
+    if guard is not None:
+        vars(target)[_KEY] = _Shared(guard)
+    return target
+
+
+def guard_of(target: object) -> Guard:
+    shared: _Shared | None = vars(target).get(_KEY)
+    return Guard({}) if shared is None else shared.guard
+
+
+@lru_cache(maxsize=256)
+def _subclass(base: Any, methods: type) -> Any:
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base)(base.__name__, (methods, base), names)
