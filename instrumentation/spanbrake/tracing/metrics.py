@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from opentelemetry import metrics
@@ -11,15 +12,29 @@ from spanbrake.tracing.usage import Usage
 from spanbrake_exporter import attributes as attr
 
 _MOST_NAMES = 200  # for each label; later names become _OTHER
+_MOST_LABEL_SETS_CACHED = 2048
+_TOKEN_TYPE = "gen_ai.token.type"
 _CALL_SECONDS = [0.01 * 2**power for power in range(14)]
 _RUN_SECONDS = [0.1 * 2**power for power in range(13)]
 _TOKENS = [float(4**power) for power in range(14)]
 
+Label = tuple[str, str | None]
+
 
 class Metrics:
+    """``docs/metrics.md`` describes each instrument."""
+
     def __init__(
         self, provider: MeterProvider | None, count_drops: Callable[[], Mapping[str, int]]
     ) -> None:
+        self.environment = ""
+        self._names: dict[str, set[str]] = {}
+        self._label_set = functools.lru_cache(_MOST_LABEL_SETS_CACHED)(self._bounded)
+        # Until a provider exists every record is thrown away, so do not build it.
+        chosen = provider or metrics.get_meter_provider()
+        is_absent = provider is None and "Proxy" in type(chosen).__name__
+        self._stand_in = chosen if is_absent else None
+        self.on = not is_absent and not isinstance(chosen, metrics.NoOpMeterProvider)
         meter = metrics.get_meter("spanbrake", meter_provider=provider)
 
         def histogram(name: str, unit: str, about: str, buckets: list[float]) -> metrics.Histogram:
@@ -28,7 +43,10 @@ class Metrics:
             )
 
         def drops(_: CallbackOptions) -> Iterable[Observation]:
-            return [Observation(count, {"reason": why}) for why, count in count_drops().items()]
+            return [
+                Observation(count, self._labels(None, ("reason", why)))
+                for why, count in count_drops().items()
+            ]
 
         self._tokens = histogram("gen_ai.client.token.usage", "{token}", "Tokens a call", _TOKENS)
         self._model_seconds = histogram(
@@ -51,17 +69,11 @@ class Metrics:
         meter.create_observable_counter(
             "spanbrake.exporter.dropped", [drops], "{span}", "Spans that the exporter gave up"
         )
-        self._names: dict[str, set[str]] = {}
-        # Until a provider exists every record is thrown away, so do not build it.
-        self._absent = metrics.get_meter_provider() if provider is None else None
-        if self._absent is not None and "Proxy" not in type(self._absent).__name__:
-            self._absent = None
-        self.on = self._absent is None
-        self.environment = ""
 
     def look_for_provider(self) -> None:
         """Called as each run starts: the application may set its provider after our set-up."""
-        self.on = self.on or metrics.get_meter_provider() is not self._absent
+        if self._stand_in is not None and metrics.get_meter_provider() is not self._stand_in:
+            self._stand_in, self.on = None, True
 
     def model_call(
         self,
@@ -74,49 +86,48 @@ class Metrics:
         error_type: str | None,
         first_chunk: float | None = None,
     ) -> None:
-        labels = self._labels(
-            agent, {attr.OPERATION: "chat", attr.PROVIDER: provider, attr.REQUEST_MODEL: model}
-        )
+        call = (attr.OPERATION, "chat"), (attr.PROVIDER, provider), (attr.REQUEST_MODEL, model)
         if usage is not None:
-            self._tokens.record(usage.input, {**labels, "gen_ai.token.type": "input"})
-            self._tokens.record(usage.output, {**labels, "gen_ai.token.type": "output"})
+            self._tokens.record(usage.input, self._labels(agent, *call, (_TOKEN_TYPE, "input")))
+            self._tokens.record(usage.output, self._labels(agent, *call, (_TOKEN_TYPE, "output")))
         if cost:
-            self._cost.add(cost, labels)
+            self._cost.add(cost, self._labels(agent, *call))
         if first_chunk is not None:
-            self._first_chunk.record(first_chunk, labels)
+            self._first_chunk.record(first_chunk, self._labels(agent, *call))
         if seconds is not None:
-            self._model_seconds.record(
-                seconds, labels | self._bounded({attr.ERROR_TYPE: error_type})
-            )
+            labels = self._labels(agent, *call, (attr.ERROR_TYPE, error_type))
+            self._model_seconds.record(seconds, labels)
 
     def tool_call(
         self, agent: str | None, tool: str | None, seconds: float, error_type: str | None
     ) -> None:
-        labels = self._labels(agent, {attr.TOOL_NAME: tool, attr.ERROR_TYPE: error_type})
+        labels = self._labels(agent, (attr.TOOL_NAME, tool), (attr.ERROR_TYPE, error_type))
         self._tool_seconds.record(seconds, labels)
 
     def run(self, agent: str | None, outcome: str, seconds: float, *, is_root: bool) -> None:
-        labels = self._labels(agent, {attr.RUN_OUTCOME: outcome})
+        labels = self._labels(agent, (attr.RUN_OUTCOME, outcome))
         self._run_seconds.record(seconds, labels)
         if is_root:
             self._runs.add(1, labels)
 
     def loop(self, agent: str | None, kind: str, action: str) -> None:
-        self._loops.add(1, self._labels(agent, {attr.LOOP_KIND: kind, attr.LOOP_ACTION: action}))
+        self._loops.add(1, self._labels(agent, (attr.LOOP_KIND, kind), (attr.LOOP_ACTION, action)))
 
     def failure(self, agent: str | None, failure_type: str) -> None:
-        self._failures.add(1, self._labels(agent, {attr.FAILURE_TYPE: failure_type}))
+        self._failures.add(1, self._labels(agent, (attr.FAILURE_TYPE, failure_type)))
 
     def recovery(self, agent: str | None, action: str) -> None:
-        self._recoveries.add(1, self._labels(agent, {attr.RECOVERY_ACTION: action}))
+        self._recoveries.add(1, self._labels(agent, (attr.RECOVERY_ACTION, action)))
 
-    def _labels(self, agent: str | None, labels: dict[str, str | None]) -> dict[str, str]:
-        return self._bounded({attr.ENVIRONMENT: self.environment, attr.AGENT_NAME: agent, **labels})
+    def _labels(self, agent: str | None, *labels: Label) -> Mapping[str, str]:
+        return self._label_set(self.environment, agent, labels)
 
-    def _bounded(self, labels: dict[str, str | None]) -> dict[str, str]:
+    def _bounded(
+        self, environment: str, agent: str | None, labels: tuple[Label, ...]
+    ) -> Mapping[str, str]:
         """A model can invent tool names, and each new one would be a new time series."""
         bounded = {}
-        for key, value in labels.items():
+        for key, value in ((attr.ENVIRONMENT, environment), (attr.AGENT_NAME, agent), *labels):
             if value is not None:
                 known = self._names.setdefault(key, set())
                 if len(known) < _MOST_NAMES:
