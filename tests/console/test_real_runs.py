@@ -10,6 +10,7 @@ import spanbrake
 from spanbrake import analysis
 from spanbrake.console.main import main
 from spanbrake.testing import Reply, ScriptedServer, ToolCall
+from support.agents import needs_new_sdk
 
 MODEL = "claude-sonnet-4-5"
 FRESH, READ, WRITE = 3e-6, 0.3e-6, 3.75e-6
@@ -82,7 +83,14 @@ LARGE_RESULT = [
 
 
 @pytest.mark.parametrize(
-    "how", ["execute", "full history", "by hand", "runner", "runner on a server-held thread"]
+    "how",
+    [
+        "execute",
+        "full history",
+        "by hand",
+        pytest.param("runner", marks=needs_new_sdk),
+        pytest.param("runner on a server-held thread", marks=needs_new_sdk),
+    ],
 )
 def test_a_large_result_is_named_and_charged_for_every_turn_that_carried_it(show, how):
     tools = [fetch_orders, find_customer]
