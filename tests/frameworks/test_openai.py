@@ -207,15 +207,34 @@ def test_an_azure_deployment_is_priced_by_the_model_that_answers(server, capture
     assert captured.models[0].attributes[attr.PROVIDER] == "azure.ai.openai"
 
 
+@pytest.mark.parametrize(("model", "cost"), [("gpt-5", COST), ("claude-haiku-4-5", 0.0015)])
+def test_a_gateways_route_is_priced_by_the_model_that_answers(server, captured, model, cost):
+    server.script(Reply("Hi", usage=USAGE, model=model))
+    with spanbrake.agent("a", budget_usd=1) as run:
+        create(server.client(), "chat", model="smart")
+    assert run.cost_usd == pytest.approx(cost)
+
+
+def test_a_model_with_no_price_gets_no_second_call_under_a_dollar_budget(server, captured):
+    server.script("Hi", "Hi")
+    client = server.client()
+    with pytest.raises(spanbrake.BudgetExceeded, match="price"), spanbrake.agent("a", budget_usd=1):
+        [create(client, "chat", model="home-made") for _ in range(2)]
+    assert len(server.requests) == 1
+
+
 def test_another_vendors_address_gets_that_vendors_price(captured):
     def answer(_):
         usage = {"prompt_tokens": 1000, "completion_tokens": 100}
         return httpx2.Response(200, json={"choices": [], "usage": usage})
 
-    for url in ("https://api.groq.com/openai/v1", "https://models.example/v1"):
+    for url, model in (
+        ("https://api.groq.com/openai/v1", "openai/gpt-oss-120b"),
+        ("https://models.example/v1", "gpt-oss-120b"),
+    ):
         http = httpx2.Client(transport=httpx2.MockTransport(answer))
         client = openai.OpenAI(base_url=url, api_key="dummy", http_client=http)
-        create(client, "chat", model="openai/gpt-oss-120b")
+        create(client, "chat", model=model)
     listed, unknown = captured.models
     assert listed.attributes[attr.PROVIDER] == "groq"
     assert listed.attributes[attr.COST] > 0
@@ -384,6 +403,23 @@ def test_a_loop_is_stopped_and_stays_stopped(captured, loop):
     ):
         run_and_go_on(server.client())
     assert (len(ran), len(server.requests), len(captured.tools)) == (4, 5, 5)
+
+
+def test_a_user_message_after_each_result_hides_no_loop(captured):
+    def chat(client):
+        messages = list(HELLO)
+        for _ in range(9):
+            reply = create(client, "chat", messages=messages).choices[0].message
+            result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "None"}
+            messages += [reply, result, {"role": "user", "content": "Here is the screenshot."}]
+
+    with (
+        OpenAIServer(lambda _: REFUNDS) as server,
+        pytest.raises(spanbrake.LoopDetected),
+        spanbrake.agent("a"),
+    ):
+        chat(server.client())
+    assert len(server.requests) == 5
 
 
 def test_observing_changes_no_request(server, captured, loop):

@@ -8,7 +8,7 @@ spanbrake.instrument()
 client = openai.OpenAI()
 
 with spanbrake.agent("greeter", budget_usd=0.50) as run:
-    response = client.responses.create(model="gpt-5-mini", input="Say hello.")
+    response = client.responses.create(model="gpt-6-luna", input="Say hello.")
 
 print(response.output_text)
 print(f"{run.turns} turn, ${run.cost_usd:.6f}")

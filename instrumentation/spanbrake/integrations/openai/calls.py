@@ -12,14 +12,14 @@ import openai
 
 from spanbrake.integrations.body import Body
 from spanbrake.integrations.openai.formats import Api
-from spanbrake.integrations.receipt import Ending, Receipt
+from spanbrake.integrations.receipt import Ending, Problem, Receipt
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.intake import size_of
 from spanbrake.runtime.model_call import ModelCall
 from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import warn_once
 
-_AZURE = "azure.ai.openai"
+_AZURE, _UNKNOWN = "azure.ai.openai", "_OTHER"
 # The price list's providers that the GenAI conventions spell otherwise.
 _PROVIDERS = {"azure": _AZURE, "aws": "aws.bedrock", "google": "gcp.gen_ai", "x-ai": "x_ai"}
 _OPENAI_MODEL = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use)")
@@ -35,8 +35,8 @@ def read_request(api: Api, client: Any, body: Mapping[str, Any], *, is_async: bo
     provider = _provider_of(client, model)
     request = Request(provider, model, stream=body.get("stream") is True, is_async=is_async)
     request.tools = body.get("tools") or None
-    # An Azure deployment has any name, and a stored prompt names its own model.
-    request.model_is_alias = provider == _AZURE or not model
+    # An Azure deployment or a gateway's route has any name, and a stored prompt names none.
+    request.model_is_alias = provider in (_AZURE, _UNKNOWN) or not model
     api.read_request(request, body)
     if type(request.max_tokens) is not int:
         request.max_tokens = None
@@ -51,7 +51,7 @@ def _provider_of(client: Any, model: str) -> str | None:
         return "openai"
     # At an unknown address, only a model that nobody else can host has OpenAI's price.
     known = _provider_at(f"{url.scheme}://{url.host}{url.path}")
-    return known or ("openai" if not model or _OPENAI_MODEL.match(model) else "openai_compatible")
+    return known or ("openai" if not model or _OPENAI_MODEL.match(model) else _UNKNOWN)
 
 
 @lru_cache(maxsize=64)
@@ -78,8 +78,10 @@ class ApiReceipt(Receipt):
     def read_nothing(self) -> Reply:
         return self._with_usage(Reply(is_partial=True), None)[0]
 
-    def _with_usage(self, reply: Reply, problem: Any) -> Ending:
+    def _with_usage(self, reply: Reply, problem: Problem | None) -> Ending:
         """A reply that reports no usage was billed all the same, and must count in a budget."""
+        if self.call.request.provider == _UNKNOWN and _OPENAI_MODEL.match(reply.model or ""):
+            self.call.request.provider = "openai"
         if reply.usage is not None or (problem and not reply.text and not reply.tool_uses):
             return reply, problem
         if self._is_background and reply.id is not None:

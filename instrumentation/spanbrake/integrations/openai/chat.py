@@ -29,7 +29,7 @@ class ChatApi(Api):
         request.max_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
         if are_messages(messages := body.get("messages", ())):
             start = count_instructions(messages)
-            request.format, request.messages = self, messages[start:]
+            request.format, request.messages = self, self.mark_aside(messages[start:])
             request.system = messages[:start] or None
 
     def with_messages(self, body: Mapping[str, Any], messages: list[Any]) -> dict[str, Any]:

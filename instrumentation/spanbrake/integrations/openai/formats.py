@@ -16,6 +16,10 @@ _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "re
 _STANDARD_TIERS = ("auto", "default", "scale")
 
 
+class _Aside(dict[str, Any]):
+    """A user message that the application sends along with tool results, such as their images."""
+
+
 class Api(ABC):
     """One endpoint's requests and replies. It is the ``Format`` of their messages too."""
 
@@ -51,7 +55,7 @@ class Api(ABC):
         return text_of(message.get("content"))
 
     def is_human(self, message: Any) -> bool:
-        return bool(message.get("role") == "user")
+        return message.get("role") == "user" and type(message) is not _Aside
 
     def is_reply(self, message: Any, reply: Reply) -> bool:
         return bool(
@@ -76,6 +80,13 @@ class Api(ABC):
             for tool in tools
             for fields in [tool.get(tool.get("type")) or tool]
         ]
+
+    def mark_aside(self, messages: list[Any]) -> list[Any]:
+        """Keep such a message from passing for a person's, which would end a loop's history."""
+        others = (message for message in reversed(messages) if message.get("role") != "user")
+        if messages and self.is_human(messages[-1]) and self.tool_results(next(others, {})):
+            messages[-1] = _Aside(messages[-1])
+        return messages
 
     def followed_by(self, content: Any, warning: str) -> Any:
         if isinstance(content, str) or not content:

@@ -53,7 +53,7 @@ class ResponsesApi(Api):
         request.continues = held.get("id") if isinstance(held, dict) else held
         if are_messages(items := _items(body)):
             start = count_instructions(items)
-            request.format, request.messages = self, _gathered(items[start:])
+            request.format, request.messages = self, self.mark_aside(_gathered(items[start:]))
             instructions = [{"content": body["instructions"]}] if body.get("instructions") else []
             request.system = instructions + items[:start] or None
 

@@ -1,0 +1,79 @@
+"""The calls that a framework reports, whether or not a hook on the model's SDK sees them too."""
+
+from __future__ import annotations
+
+from time import time_ns
+from typing import Any
+
+from opentelemetry import trace
+
+from spanbrake.runtime import warnings
+from spanbrake.runtime.exchange import Reply, Request
+from spanbrake.runtime.model_call import ModelCall
+from spanbrake.runtime.run import run_for_call
+from spanbrake.runtime.steps import Steps
+from spanbrake.runtime.tool_call import ToolCall
+from spanbrake.runtime.tool_options import PLAIN, ToolOptions, options_of
+
+_POLLING = ToolOptions(polling=True)
+
+
+class FrameworkCall:
+    """A model call: make this just before the request, and ``end`` it afterwards.
+
+    Whether a hook sees the request shows only afterwards. If one did, this records nothing.
+    """
+
+    def __init__(self, provider: str | None, model: str, span: trace.Span | None = None) -> None:
+        """``span`` is the framework's own for this call, if it has one."""
+        self.request = Request(provider, model)
+        self._call, self._span = ModelCall(self.request), span
+        self._began = time_ns()
+
+    def check(self) -> Steps[None]:
+        """Raises ``Stopped`` if the request must not be made."""
+        yield from self._call.check()
+        self._began = time_ns()
+
+    def end(self, reply: Reply, error: BaseException | None = None) -> None:
+        """Once for each attempt that the framework makes."""
+        run, began, self._began = self._call.run, self._began, time_ns()
+        span, self._span = self._span, None
+        if error is not None and run.root.stop is not None:
+            return  # a hook refused it
+        # An id tells best: a hook may have seen another call, or one that this fell back from.
+        is_exact = reply.id is not None and not run.open_calls
+        if run.has_counted(reply.id, since=None if is_exact else began):
+            return
+        with run.lock:
+            run.conversations.latest.detector.new_turn()
+        call = self._call if self._call.turn == 0 else ModelCall(self.request)
+        call.begin(began, span)
+        call.started -= (self._began - began) / 1e9
+        if error is None:
+            call.finish(reply)
+        else:
+            call.fail(error, reply)
+
+
+def admit_tool(name: str, arguments: Any, call_id: str, function: object) -> Steps[ToolCall]:
+    """Admit a call that the framework goes on to run, unless it has a ``refusal``.
+
+    A decorated ``function`` then takes the call over, with its approval, timeout and retries.
+    """
+    options = _POLLING if options_of(function).polling else PLAIN
+    call = ToolCall(run_for_call(), name, arguments, id=call_id, options=options)
+    yield from call.admit()
+    call.options = PLAIN
+    return call
+
+
+def warning_to_add(call: ToolCall) -> str | None:
+    """The warning to add to a tool's result, unless a hook will add it to the next request.
+
+    The hook is better: the result keeps its type, and the stored history stays as it was.
+    """
+    if call.warning is None or call.asked is None or call.id is None:
+        return call.warning
+    warnings.remember(call.id, call.warning)
+    return None
