@@ -257,14 +257,14 @@ def _on_tool_error(_: object, event: ToolUsageErrorEvent) -> None:
 
 def _after_tool(context: ToolCallHookContext) -> str | None:
     kickoff = _kickoff.get()
-    step = kickoff and kickoff.close((id(context.agent), context.tool_name))
+    step = None if kickoff is None else kickoff.close((id(context.agent), context.tool_name))
     if step is None or (call := step.call) is None:
         return None
     step.end_agent(None)
     result = context.raw_tool_result
     if call.error is None and not call.has_result:
-        is_failure = isinstance(result, ToolFailure)
-        call.returned(result.message if is_failure else result, is_error=is_failure)
+        failure = result if isinstance(result, ToolFailure) else None
+        call.returned(failure.message if failure else result, is_error=failure is not None)
     call.end()
     if call.refusal is None and call.warning is not None:
         return f"{context.tool_result}\n\n{call.warning}"

@@ -105,12 +105,12 @@ class AgentSpanProcessor(SpanProcessor):
         if recorder is None:
             return
         try:
-            attributes = span.attributes or {}
+            attributes = _attributes_of(span)
             is_ours = attr.RUN_ID in attributes or (span.parent is None and attr.TURN in attributes)
             if not is_ours:
-                self._mark(span, recorder)
+                self._mark(span, attributes, recorder)
             elif self._has_company:
-                self._note(span)
+                self._note(span, attributes)
         except Exception:
             report_fault("mark a span")
         finally:
@@ -120,9 +120,8 @@ class AgentSpanProcessor(SpanProcessor):
         # One for each process: a fork may copy a lock that another thread holds.
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def _note(self, span: Span) -> None:
+    def _note(self, span: Span, known: Marks) -> None:
         """A call that the guard has counted. Another library's span for it may be yet to end."""
-        known = span.attributes or {}
         if (kind := _CALLS.get(str(known.get(attr.OPERATION)))) is None:
             return
         few = {key: value for key in _LIKENESS[kind] if (value := known.get(key)) is not None}
@@ -130,12 +129,12 @@ class AgentSpanProcessor(SpanProcessor):
             with self._lock():
                 self._marker.note(_ended(span, few, None, None), step, step.stated_cost)
 
-    def _mark(self, span: Span, recorder: Recorder) -> None:
-        error = _error_of(span)
-        kind = kind_of(span.attributes or {})
+    def _mark(self, span: Span, attributes: Marks, recorder: Recorder) -> None:
+        error, kind = _error_of(span), kind_of(attributes)
         if not (kind or error is not None or self._marker.follows(span.context.trace_id)):
             return
-        attributes = {} if kind is None and error is None else _whole_attributes(span)
+        if kind is not None:
+            attributes = _for_reading(span, attributes, has_failed=error is not None)
         origin: _Origin | None = getattr(span, _ORIGIN, None)
         ended = _ended(span, attributes, error, kind)
         if kind == "model" and not is_marked(attributes) and _wraps_open_request(span, attributes):
@@ -188,7 +187,7 @@ class AgentSpanProcessor(SpanProcessor):
 def find_above(span: trace.Span, kind: Kind) -> trace.Span | None:
     """The nearest span of a kind above one that has not yet ended."""
     for parent in islice(_ancestors(span), _DEEPEST):
-        if kind_of(getattr(parent, "attributes", None) or {}) == kind:
+        if kind_of(_attributes_of(parent)) == kind:
             return parent
     return None
 
@@ -237,10 +236,19 @@ def _ended(span: Span, attributes: Marks, error: str | None, kind: Kind | None) 
     )
 
 
-def _whole_attributes(span: Span) -> Marks:
-    """Without the values that a length limit has cut: calls that differ would look the same."""
-    attributes, limit = dict(span.attributes or {}), value_length_limit(span)
-    if limit is None:
+def _attributes_of(span: trace.Span) -> Marks:
+    # One copy is quicker than a few look-ups in the SDK's own mapping.
+    attributes = getattr(span, "attributes", None)
+    return {} if attributes is None else attributes.copy()
+
+
+def _for_reading(span: Span, attributes: Marks, *, has_failed: bool) -> Marks:
+    """With the exception's type, and without the values that a length limit has cut: calls that
+    differ would look the same."""
+    if has_failed and attr.ERROR_TYPE not in attributes and (name := _thrown(span, "type")):
+        attributes[attr.ERROR_TYPE] = name
+        span.set_attribute(attr.ERROR_TYPE, name)
+    if (limit := value_length_limit(span)) is None:
         return attributes
     return {k: v for k, v in attributes.items() if not isinstance(v, str) or len(v) < limit}
 
@@ -255,17 +263,12 @@ def _labels(origin: _Origin, recorder: Recorder, attributes: Marks) -> Marks:
 def _error_of(span: Span) -> str | None:
     if span.status.status_code is not trace.StatusCode.ERROR:
         return None
-    if attr.ERROR_TYPE not in (known := span.attributes or {}) and kind_of(known):
-        for event in span.events:
-            if name := (event.attributes or {}).get("exception.type"):
-                span.set_attribute(attr.ERROR_TYPE, name)
-                break
-    return span.status.description or _thrown_message(span)
+    return span.status.description or _thrown(span, "message")
 
 
-def _thrown_message(span: Span) -> str:
-    messages = ((event.attributes or {}).get("exception.message") for event in span.events)
-    return str(next(filter(None, messages), ""))
+def _thrown(span: Span, field: str) -> str:
+    values = ((event.attributes or {}).get(f"exception.{field}") for event in span.events)
+    return str(next(filter(None, values), ""))
 
 
 def _measure(recorder: Recorder, span: Span, step: Step, marks: Marks) -> None:
