@@ -22,8 +22,9 @@ from pydantic_ai.models.openai import OpenAIResponsesModel  # noqa: E402
 from pydantic_ai.providers.anthropic import AnthropicProvider  # noqa: E402
 from pydantic_ai.providers.openai import OpenAIProvider  # noqa: E402
 
+from frameworks.unhooked import no_usage_stops_a_dollar_budget, unhooked  # noqa: E402
 from spanbrake.integrations.pydantic_ai import guard  # noqa: E402
-from support.openai_server import OpenAIServer, unhooked  # noqa: E402
+from support.openai_server import OpenAIServer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated")
 
@@ -203,6 +204,7 @@ class TestOpenAI(PydanticScenarios):
 @pytest.mark.slow
 class TestAModelThatNoHookSees(PydanticScenarios):
     driver = UnhookedDriver()
+    test_a_reply_without_usage_stops_a_dollar_budget = no_usage_stops_a_dollar_budget
 
 
 @pytest.mark.slow

@@ -35,13 +35,6 @@ class OpenAIServer(ScriptedServer):
         return {**address, "api_key": "scripted", **options}
 
 
-def unhooked(client):
-    """Make a client stand for an SDK that spanbrake has no hook on."""
-    request = type(client).request
-    client.request = getattr(request, "__wrapped__", request).__get__(client)
-    return client
-
-
 class OpenAIApi(MessagesApi):
     def __init__(self, script):
         super().__init__(script)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import time_ns
 from typing import Any
 
@@ -14,12 +15,14 @@ from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN, ToolOptions, options_of
+from spanbrake.tracing.usage import Usage
+from spanbrake_exporter.faults import report_fault
 
 _POLLING = ToolOptions(polling=True)
 
 
 class FrameworkCall:
-    """A model call: make this just before the request, and ``end`` it afterwards.
+    """A model call: make this just before the request, and ``report`` it afterwards.
 
     Whether a hook sees the request shows only afterwards. If one did, this records nothing.
     """
@@ -35,8 +38,17 @@ class FrameworkCall:
         yield from self._call.check()
         self._began = time_ns()
 
-    def end(self, reply: Reply, error: BaseException | None = None) -> None:
-        """Once for each attempt that the framework makes."""
+    def report(self, read_reply: Callable[[], Reply]) -> None:
+        """Once for each reply, if the framework makes several attempts."""
+        try:
+            self._end(read_reply(), None)
+        except Exception:
+            report_fault("record a framework's model call")
+
+    def fail(self, error: BaseException) -> None:
+        self._end(Reply(), error)
+
+    def _end(self, reply: Reply, error: BaseException | None) -> None:
         run, began, self._began = self._call.run, self._began, time_ns()
         span, self._span = self._span, None
         if error is not None and run.root.stop is not None:
@@ -50,10 +62,12 @@ class FrameworkCall:
         call = self._call if self._call.turn == 0 else ModelCall(self.request)
         call.begin(began, span)
         call.started -= (self._began - began) / 1e9
-        if error is None:
-            call.finish(reply)
-        else:
+        if error is not None:
             call.fail(error, reply)
+            return
+        if reply.usage is None:  # unknown is not free, or a budget would never run out
+            run.add_usage(self.request.model, Usage(), None)
+        call.finish(reply)
 
 
 def admit_tool(name: str, arguments: Any, call_id: str, function: object) -> Steps[ToolCall]:

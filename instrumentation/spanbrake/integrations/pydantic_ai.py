@@ -18,7 +18,6 @@ from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_span import start_tool_span
 from spanbrake.tracing.dialects import open_span_of
 from spanbrake.tracing.usage import Usage
-from spanbrake_exporter.faults import report_fault
 
 with supported("pydantic_ai"):
     from pydantic_ai import ModelResponse, RunContext, ToolCallPart, ToolReturn
@@ -121,7 +120,7 @@ class Spanbrake(_Capability):
         try:
             return await handler(request_context)
         except (ModelAPIError, CancelledError) as error:
-            call.end(Reply(), error)
+            call.fail(error)
             raise
         finally:
             _model_call.reset(token)
@@ -130,12 +129,9 @@ class Spanbrake(_Capability):
         self, ctx: RunContext[Any], *, request_context: Any, response: ModelResponse
     ) -> ModelResponse:
         """Each reply was paid for, also one that another capability goes on to reject."""
-        try:
-            if (call := _model_call.get()) is not None and _inner.get() is self.guard:
-                call.request.provider = response.provider_name or request_context.model.system
-                call.end(_reply(response))
-        except Exception:
-            report_fault("record a reply")
+        if (call := _model_call.get()) is not None and _inner.get() is self.guard:
+            call.request.provider = response.provider_name or request_context.model.system
+            call.report(lambda: _reply(response))
         return response
 
     async def on_tool_validate_error(
@@ -232,4 +228,7 @@ def _reply(response: ModelResponse) -> Reply:
         usage.cache_write_1h_tokens,
         usage.output_reasoning_tokens,
     )
-    return Reply(response.provider_response_id, response.model_name, response.finish_reason, counts)
+    reply = Reply(response.provider_response_id, response.model_name, response.finish_reason)
+    # Zeros from a provider mean that it reported nothing. A capability's own reply has no provider.
+    reply.usage = counts if counts.input or counts.output or not response.provider_name else None
+    return reply

@@ -14,7 +14,6 @@ from spanbrake.runtime import place
 from spanbrake.runtime.exchange import Reply
 from spanbrake.runtime.steps import Steps, adrive
 from spanbrake.tracing.usage import Usage
-from spanbrake_exporter.faults import report_fault
 
 OPTIONS = "_spanbrake_options"
 
@@ -66,7 +65,7 @@ class Relay(RunHooks[Any]):
         """Raises ``Stopped`` if the run was stopped."""
         outcome = None
         if self._call is not None and error is not None:
-            self._call.end(Reply(), error)
+            self._call.fail(error)
         if isinstance(error, MaxTurnsExceeded) and self.whole.run.root.stop is None:
             reason = "The runner reached max_turns with work left to do."
             (self._stint or self.whole).run.fail("budget", reason, "max_turns", message=reason)
@@ -86,11 +85,8 @@ class Relay(RunHooks[Any]):
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
         call, self._call = self._call, None
-        try:
-            if call is not None:
-                call.end(_reply(response))
-        except Exception:
-            report_fault("record a reply")
+        if call is not None:
+            call.report(lambda: _reply(response))
         await self._theirs.on_llm_end(context, agent, response)
 
     async def on_agent_end(self, context: Any, agent: Any, output: Any) -> None:
@@ -124,4 +120,5 @@ def _reply(response: ModelResponse) -> Reply:
         getattr(usage.input_tokens_details, "cache_write_tokens", 0) or 0,
         reasoning=usage.output_tokens_details.reasoning_tokens or 0,
     )
-    return Reply(response.response_id, usage=counts)
+    # The SDK puts zeros where a provider reported nothing.
+    return Reply(response.response_id, usage=counts if counts.input or counts.output else None)
