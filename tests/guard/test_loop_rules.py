@@ -1,5 +1,6 @@
 """What the default detector calls a loop, and what it leaves alone."""
 
+import random
 import uuid
 
 import pytest
@@ -54,6 +55,7 @@ def test_an_unchanged_call_is_warned_then_stopped_with_its_evidence():
         lambda i: f"[10:15:{i:02}] disk is full",
         lambda i: f"Date: Mon, 02 Mar 2026 10:00:{i:02} GMT\nhello",
         lambda i: f"1 failed, 3 passed in {i * 7}.{i}s",
+        lambda i: f"3 rows, updated {i + 8} minutes ago",
         lambda i: f"3 rows (took {i * 40} ms)",
         lambda i: {"rows": [1], "request_id": some_id(i)},
         lambda i: {"rows": [1], "requestId": f"abc{i}", "elapsed_ms": i * 31},
@@ -78,12 +80,16 @@ def test_timestamps_request_ids_and_durations_are_not_progress(result):
         lambda i: {"status": "running", "percent": i},
         lambda i: {"free_slot": f"2026-03-{i % 28 + 1:02}", "month": i // 28},
         lambda i: f"10:00:{i:02}",
+        lambda i: f"The counter is now {i}",
+        lambda i: f"{1_700_000_000 + i}.50 IDR",
+        lambda i: f"{500 - i} seconds remaining",
+        lambda i: f"The driver arrives in {60 - i} minutes",
         lambda i: {"retries": 1, "timeout": i},
         lambda i: "head\n" * 5000 + f"count {i}\n" + "tail\n" * 5000,
     ],
 )
 def test_a_meaningful_number_or_id_is_progress(result):
-    assert set(actions([("next", {}, result(i)) for i in range(50)])) == {"allow"}
+    assert set(actions([("get", {}, result(i)) for i in range(50)])) == {"allow"}
 
 
 @pytest.mark.parametrize("result", ["no results", "the manual, page one"])
@@ -232,9 +238,52 @@ def test_coming_back_to_one_error_between_detours_is_stopped():
     assert (play(steps)[-1].action, play(steps)[-1].kind) == ("stop", "repeated_failure")
 
 
-def test_a_passing_outage_gets_more_tries_than_a_plain_error():
+@pytest.mark.parametrize(
+    "outage",
+    [
+        "429 Too Many Requests",
+        "ThrottlingException",
+        "נסה שוב מאוחר יותר",
+        "リクエストが多すぎます",
+    ],
+)
+def test_a_passing_outage_gets_more_tries_than_a_plain_error(outage):
     assert len(play([("get", {}, "bad argument", True)] * 9)) == 4
-    assert len(play([("get", {}, "429 Too Many Requests", True)] * 9)) == 6
+    assert len(play([("get", {}, outage, True)] * 9)) == 6
+
+
+def test_guessing_is_a_repeated_failure_but_grading_is_not():
+    guesses = [("log_in", {"pin": 1000 + i}, "Incorrect PIN.") for i in range(20)]
+    assert play(guesses)[-1].action == "stop"
+    grades = [("grade", {"answer": f"it is {i}"}, "incorrect") for i in range(20)]
+    assert set(actions(grades)) == {"allow"}
+
+
+@pytest.mark.parametrize("step", [("press_key", "down", "ok"), ("roll_dice", {}, 4)])
+def test_a_move_or_a_throw_that_never_changes_is_stopped_at_the_sixth_try(step):
+    assert actions([step] * 9) == ["allow"] * 2 + ["warn"] * 3 + ["stop"]
+
+
+def test_moves_in_a_game_are_no_repeats_unless_they_go_round():
+    route = "NNEESENNWNEESSEENWWNNESSWSEENNEN"
+    assert "stop" not in actions(("move", way, "You move.") for way in route)
+    assert play(("move", way, "You move.") for way in "NESW" * 9)[-1].action == "stop"
+
+
+def test_a_run_of_luck_is_no_loop():
+    luck = random.Random(0)
+    tosses = ["heads", "tails", *luck.choices(["heads", "tails"], k=500)]
+    assert set(actions(("flip_coin", {}, toss) for toss in tosses)) == {"allow"}
+
+
+def test_asking_for_the_next_item_after_the_last_is_a_repeat():
+    ends = [("next_page", {}, f"No results at 10:00:{i:02}") for i in range(9)]
+    assert actions(ends)[-1] == "stop"
+
+
+def test_rewording_what_exists_already_is_a_repeated_failure():
+    names = ["big team", "the big team", "big team a b", "our big team", "big team", "big big team"]
+    assert actions(("create", name, "Error: already exists") for name in names)[-1] == "stop"
 
 
 HEALTHY = {
@@ -267,6 +316,14 @@ HEALTHY = {
         ("think", "go on", ""),
     ],
     "some items fail": lambda i: [("fetch", {"n": i}, "404" if i % 3 else f"text {i}", i % 3 > 0)],
+    "an import that is run again": lambda i: [("add", f"team {i}", "Error: already exists")],
+    "bulk work that answers {}": lambda i: [("label", {"title": f"Bug number {i}"}, {})],
+    "bulk work without errors": lambda i: [("index", f"doc {'ab' * i} {i}", {"errors": []})],
+    "bulk checks in Japanese": lambda i: [("kensa", f"ご注文{i}と請求{i}の確認", "問題ありません")],
+    "one number in two places": lambda i: [("shell", f"cat part{i} >> out{i}", "")],
+    "a cursor over times": lambda i: [("next_slot", {}, f"free at 2026-03-01T10:{i:02}:00Z")],
+    "a queue of requests": lambda i: [("pop", {}, {"request_id": f"R-{i}", "kind": "refund"})],
+    "a clock": lambda i: [("get_time", {}, f"It is 10:15:{i:02}")],
     "dice": lambda i: [("roll", {}, i * 5 % 6)],
 }
 
@@ -289,6 +346,8 @@ def test_edits_that_leave_a_test_failing_draw_a_nudge_but_no_stop():
         ("pending", False),
         ({"status": "IN_PROGRESS"}, False),
         ({"done": False}, False),
+        ({"state": "STARTED"}, False),
+        ({"progress": 40}, False),
         ("The job is still running.", False),
         ("Error: the export is not ready", False),
         ("処理中です", False),
@@ -308,6 +367,18 @@ def test_sleeping_between_tries_is_polling(pause):
     found = actions([("tail", {"file": "build.log"}, "step 3 of 9"), pause] * 99)
     assert found.index("warn") == 38
     assert found[-1] == "stop"
+
+
+@pytest.mark.parametrize(
+    "poll",
+    [
+        ("shell", "cd /app && sleep 30 && tail -1 build.log", "step 3 of 9"),
+        ("python", "import time\ntime.sleep(10)\nprint(job.step)", "3"),
+        ("shell", "sleep 5; curl localhost", "curl: (7) Failed to connect", True),
+    ],
+)
+def test_a_command_that_sleeps_is_a_poll(poll):
+    assert actions([poll] * 99) == ["allow"] * 19 + ["warn"] * 20 + ["stop"]
 
 
 def test_a_new_human_message_starts_afresh():

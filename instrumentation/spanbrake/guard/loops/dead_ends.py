@@ -25,6 +25,8 @@ def repeated_failure(call: Call, history: History) -> Finding | None:
             return None  # a batch that is sent again after an outage: each call counts for itself
         warn_at = limits.warn_at
         stop_at = limits.stop_for(in_a_row=history.in_a_row(streak), failing=True)
+    elif last.is_duplicate and is_next_item(call, last.call):
+        return None  # an import that is run again skips what it did the first time
     elif not last.is_transient and not call.has_payload:  # a new script may be the fix
         reworded = _rewordings(call, streak, limits.similar_stop_at)
         if len(reworded) >= min(len(streak), limits.similar_stop_at - 1):

@@ -74,7 +74,11 @@ class History:
         before = self.latest.get(call.key)
         if before is None:
             return 0
-        return 0 if self.last_new > before.number and self._excused(before) else before.tries
+        if before is self.steps[-1]:
+            return before.tries
+        if self.last_new > before.number and self._excused(before):
+            return 0
+        return 0 if self._has_moved(before) else before.tries
 
     def steps_of(self, call: Call, count: int) -> list[Step]:
         """The last ``count`` steps of this very call, oldest first."""
@@ -95,7 +99,14 @@ class History:
             call.tool in self.polled
             or self.limits(call.tool).polling
             or step.answer == "unfinished"
-            or (step.answer != "failed" and not wording.WAITS.isdisjoint(call.verbs))
+            or bool(call.verbs & wording.WAITS and (step.answer != "failed" or step.is_transient))
+            or (call.is_chance and bool(step.earlier_results))
+        )
+
+    def _has_moved(self, before: Step) -> bool:
+        """Whether other moves came since this one, so that it now starts from another place."""
+        return before.call.is_move and any(
+            step.call.is_move and step.answer != "failed" for step in self.since(before)
         )
 
     def _excused(self, before: Step) -> bool:

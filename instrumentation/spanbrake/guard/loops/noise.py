@@ -6,7 +6,6 @@ _TIME_LABELS = (
     "ts",
     "time",
     "timestamp",
-    "now",
     "elapsed",
     "duration",
     "latency",
@@ -18,18 +17,20 @@ _DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _UNIT = r"(?:(?:[mµun]?s|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?)\b|ミリ秒|秒|שניות)"
 
 _DIGIT = lazy(r"\d")
-# Dates with a time, clock times, Unix times with a fraction, and durations.
+# Dates with a time, clock times, Unix times with a fraction, and durations that are no countdown.
 _TIMES = lazy(
     r"\d(?<![\d.]\d)(?:\d{3}[-/]\d\d[-/]\d\d[t ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?"
     r"|\d?:\d\d:\d\d(?:[.,]\d+)?"
-    r"|(?<=1)[6-9]\d{8}\.\d+"
-    rf"|(?<![a-z_-]\d)\d*+(?:[hm] ?\d++){{0,2}}(?:\.\d++)? ?{_UNIT})"
+    r"|(?<=1)[6-9]\d{8}\.\d{3,}"
+    r"|(?<![a-z_-]\d)(?!(?<=in \d)\d* min)"
+    rf"\d*+(?:[hm] ?\d++){{0,2}}(?:\.\d++)? ?{_UNIT}(?! (?:left|remain|to go)))"
 )
 # Values after a label which says that they belong to this one request.
 _LABELLED = lazy(
     any_word(
         *(rf"{label}[ _-]?id\W{{1,6}}[\w-]+" for label in _ID_LABELS),
         r"req(?:uest)?[ :=_-]{1,3}(?=[\w-]{0,40}\d)[\w-]{8,}",
+        r"now\W{1,6}1[6-9]\d{8}[\d.]*",
         r"nonce\W{1,6}[\w-]+",
         *(rf"{label}(?:_?(?:[mun]?s|sec\w*|taken))?\W{{1,6}}\d[\d.e+-]*" for label in _TIME_LABELS),
         *(rf"{day},? (?:\d\d? \w{{3}} \d{{4}}|\w{{3}} +\d\d?)(?= ~)" for day in _DAYS),

@@ -61,12 +61,13 @@ def repeat(call: Call, history: History) -> Finding | None:
     failed = last.answer == "failed"
     kind, warn_at = "repeat", limits.warn_at
     stop_at = limits.stop_for(in_a_row=history.in_a_row(steps), failing=failed)
+    if last.is_transient or (not failed and (call.is_move or call.is_chance)):
+        stop_at = limits.stop_at
     if history.is_poll(last) or _waits_between(call, history):
         kind, warn_at, stop_at = "polling", limits.poll_warn_at, limits.poll_stop_at
         reason = f"{call.tool} has been polled {times(tries)} with no change."
         advice = "Wait longer between checks, do other work, or report that it has not finished."
     elif failed:
-        stop_at = limits.stop_at if last.is_transient else stop_at
         reason = f"{call.tool} has failed {times(tries)} with the same arguments and error."
         advice = "Read the error and change what it points to, or say what is blocking you."
     else:

@@ -1,8 +1,11 @@
 """Whether calls ask one thing in different words, or ask about different things."""
 
+import re
+
 from spanbrake.guard.loops.steps import Call
 from spanbrake.guard.loops.wording import words
 
+_NUMBER = re.compile(r"\d+")
 _OVERLAP = 0.4
 _COMPARED = 2000  # characters of each value
 
@@ -51,8 +54,8 @@ def _one_slot_differs(first: str, second: str) -> bool:
     if len(these) != len(those):
         return False
     differing = [pair for pair in zip(these, those, strict=True) if pair[0] != pair[1]]
-    if len(differing) != 1:
-        return False
+    if len(differing) != 1:  # numbers may fill several slots, as in "cat part7 >> out7"
+        return bool(differing) and _NUMBER.sub("", first) == _NUMBER.sub("", second)
     # In a script without spaces, that one piece may be a whole sentence.
     these, those = map(words, differing[0])
     return (first + second).isascii() or len(set(these) ^ set(those)) <= 2 or len(these) <= 4

@@ -67,12 +67,22 @@ class Call:
             if wording.SEARCHES.isdisjoint(self._verbs):  # a search term is no command
                 openings = (wording.words(value[:40])[:2] for value in self.fields.values())
                 self._verbs = self._verbs.union(*openings)
+                if any(map(wording.sleeps, self.fields.values())):
+                    self._verbs |= {"sleep"}
         return self._verbs
 
     @property
     def is_pause(self) -> bool:
         """Whether it only waits or thinks."""
         return not wording.PAUSES.isdisjoint(self.verbs)
+
+    @property
+    def is_move(self) -> bool:
+        return not wording.MOVES.isdisjoint(self.verbs)
+
+    @property
+    def is_chance(self) -> bool:
+        return not wording.CHANCES.isdisjoint(self.name_words)
 
     @property
     def may_read(self) -> bool:
@@ -186,6 +196,11 @@ class Step:
         return self.answer == "failed" and wording.says_transient(self.text[:_OPENING].lower())
 
     @property
+    def is_duplicate(self) -> bool:
+        """Whether this is a refusal to do what has been done already."""
+        return self.answer == "failed" and wording.says_already_there(self.text[:_OPENING].lower())
+
+    @property
     def steady_key(self) -> int:
         """Like ``result_key``, but blind to timestamps, request ids and durations."""
         if self._steady_key is None:
@@ -230,6 +245,8 @@ class Step:
         return self._refusal
 
     def _steady(self, text: str) -> str:
+        if self.call.name_words & wording.READINGS and not self._is_refusal():
+            return text
         # An id in a good result may be the very thing that was asked for.
         return without_noise(text, any_id=len(text) > 16 and self._is_refusal())
 
