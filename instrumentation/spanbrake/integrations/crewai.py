@@ -15,8 +15,8 @@ from typing import Any, TypeVar, Unpack
 
 from spanbrake.guard.failures import Stopped
 from spanbrake.integrations.framework import AgentOptions, Guard, Invocation, supported
+from spanbrake.integrations.framework_calls import FrameworkCall
 from spanbrake.integrations.grafting import graft, guard_of
-from spanbrake.integrations.unhooked import FrameworkRequest
 from spanbrake.runtime import place
 from spanbrake.runtime.exchange import Reply
 from spanbrake.runtime.run import current_run, run_for_call
@@ -111,7 +111,7 @@ class _Kickoff:
 
 _kickoff: ContextVar[_Kickoff | None] = ContextVar("spanbrake.crewai.kickoff", default=None)
 _step: ContextVar[_Step | None] = ContextVar("spanbrake.crewai.step", default=None)
-_request: ContextVar[FrameworkRequest | None] = ContextVar("spanbrake.crewai.llm", default=None)
+_request: ContextVar[FrameworkCall | None] = ContextVar("spanbrake.crewai.llm", default=None)
 
 
 @contextmanager
@@ -201,7 +201,7 @@ def _before_model(context: LLMCallHookContext) -> None:
     _running()
     llm = context.llm
     model = str(getattr(llm, "model", llm))
-    request = FrameworkRequest(run_for_call(), getattr(llm, "provider", None), model)
+    request = FrameworkCall(getattr(llm, "provider", None), model)
     try:
         drive(request.check())
     except Stopped as stop:  # any other exception, CrewAI answers by trying the task again
@@ -217,7 +217,8 @@ def _after_model(_: object, event: LLMCallCompletedEvent) -> None:
 
 def _read_reply(event: LLMCallCompletedEvent) -> Reply:
     text = event.response if isinstance(event.response, str) else ""
-    reply = Reply(event.response_id, None, event.finish_reason, text=text)
+    # With no id, it is matched to a hooked request by time: a gateway may have changed the id.
+    reply = Reply(finish_reason=event.finish_reason, text=text)
     if used := UsageMetrics.from_provider_dict(event.usage):
         cached = used.cached_prompt_tokens, used.cache_creation_tokens
         reply.usage = Usage(used.prompt_tokens, used.completion_tokens, *cached)

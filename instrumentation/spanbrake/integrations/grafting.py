@@ -28,8 +28,9 @@ class _Shared:
 def graft(target: T, methods: type, guard: Guard | None = None) -> T:
     """Put ``methods`` ahead of the target's own. They reach those through ``super()``."""
     if not isinstance(target, methods):
+        base: Any = type(target)
         # Past pydantic, which lets only fields be assigned.
-        object.__setattr__(target, "__class__", _subclass(type(target), methods))
+        object.__setattr__(target, "__class__", _subclass(base, methods))
     if guard is not None:
         vars(target)[_KEY] = _Shared(guard)
     return target

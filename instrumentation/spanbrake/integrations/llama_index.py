@@ -12,8 +12,8 @@ import wrapt
 
 from spanbrake.guard.failures import describe_error
 from spanbrake.integrations.framework import AgentOptions, Guard, Invocation, supported
+from spanbrake.integrations.framework_calls import FrameworkCall
 from spanbrake.integrations.grafting import graft, guard_of
-from spanbrake.integrations.unhooked import FrameworkRequest
 from spanbrake.runtime.exchange import Reply
 from spanbrake.runtime.run import current_run, run_for_call
 from spanbrake.runtime.steps import adrive, drive
@@ -98,9 +98,9 @@ def _end_with(handler: WorkflowHandler, invocation: Invocation) -> None:
 
 class _GuardedSteps:
     async def take_step(self: Any, *args: Any, **kwargs: Any) -> AgentOutput:
-        run, request = current_run(), None
-        if run is not None:
-            request = FrameworkRequest(run, None, self.llm.metadata.model_name)
+        request = None
+        if current_run() is not None:
+            request = FrameworkCall(None, self.llm.metadata.model_name)
             await adrive(request.check())
         output: AgentOutput = await super().take_step(*args, **kwargs)  # type: ignore[misc]
         if request is not None:
