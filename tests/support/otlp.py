@@ -144,14 +144,12 @@ class Receiver:
         self._lock = threading.Lock()
         self._released = threading.Event()
         self._stop = None
-        self._placeholder = None
 
     def __enter__(self):
         return self.start()
 
     def __exit__(self, *_):
-        self.stop()
-        self._placeholder.close()
+        self._close()
 
     @property
     def url(self):
@@ -197,20 +195,30 @@ class Receiver:
         released.set()
 
     def start(self):
-        if self._placeholder:
-            self._placeholder.close()
+        self._close()
         self._stop = self._serve_grpc() if self.protocol == "grpc" else self._serve_http()
         return self
 
     def stop(self):
+        self._close()
+        # Bound but not listening: connections are refused, and no other server gets the port.
+        placeholder = socket.socket()
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._stop = placeholder.close
+
+        def bind():
+            with suppress(OSError):  # a child that is being started holds the listener briefly
+                placeholder.bind(("127.0.0.1", self.port))
+                return True
+            return False
+
+        wait_until(bind, message="the port was taken")
+
+    def _close(self):
         self.release()
         if self._stop:
             self._stop()
             self._stop = None
-            # Bound but not listening: connections are refused, and no other server gets the port.
-            self._placeholder = socket.socket()
-            self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._placeholder.bind(("127.0.0.1", self.port))
 
     def _answer(self, request):
         released = self._released
