@@ -36,6 +36,8 @@ class Node:
             return span.text(attr.RESPONSE_MODEL) or span.text(attr.REQUEST_MODEL) or span.name
         if self.kind == "pause":
             return "wait for a person"
+        if self.kind == "agent" and _borrows_its_name(span):
+            return span.name
         key = {"agent": attr.AGENT_NAME, "tool": attr.TOOL_NAME}.get(self.kind)
         return (key and span.text(key)) or span.name
 
@@ -105,9 +107,16 @@ def build(spans: list[Span]) -> list[Node]:
 
 def _is_named_agent(node: Node) -> bool:
     """Whether this is an agent of its own, and not a tool runner's span within one."""
-    values = node.span.attributes
-    declared = attr.RUN_ID in values
-    return node.kind == "agent" and (attr.RUN_OUTCOME if declared else attr.AGENT_NAME) in values
+    span = node.span
+    return (
+        node.kind == "agent" and attr.AGENT_NAME in span.attributes and not _borrows_its_name(span)
+    )
+
+
+def _borrows_its_name(span: Span) -> bool:
+    """Every span in a run is labelled with the agent around it, another library's too."""
+    is_foreign = attr.RUN_ID in span.attributes and attr.RUN_TURNS not in span.attributes
+    return is_foreign and span.text(attr.AGENT_NAME) not in span.name
 
 
 def _adopter(node: Node, agents: dict[str, list[Node]]) -> Node | None:
