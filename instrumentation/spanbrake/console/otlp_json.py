@@ -8,6 +8,8 @@ from typing import Any
 from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from spanbrake_exporter.content import valid_text
+
 _ID_SIZES = {
     "traceId": 16,
     "spanId": 8,
@@ -32,14 +34,21 @@ def parse_request(document: str | bytes | dict[str, Any]) -> ExportTraceServiceR
                 for span in _objects(scope, "spans"):
                     for holder in (span, *_objects(span, "links")):
                         _recode_ids(holder)
-        request = ExportTraceServiceRequest()
-        return json_format.ParseDict(parsed, request, ignore_unknown_fields=True)
+        return _to_message(parsed)
     except json_format.ParseError as error:
         # Each level of the message repeats the complaint of the one below it.
         cause = str(error).rpartition("Failed to parse ")[2].rstrip(".")
         raise ValueError(f"not valid OTLP JSON: {cause[:200]}") from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+
+
+def _to_message(parsed: dict[str, Any]) -> ExportTraceServiceRequest:
+    # JavaScript leaves half of an emoji where it cuts a string, and protobuf takes no such text.
+    text = json.dumps(parsed, ensure_ascii=False)
+    if (mended := valid_text(text)) is not text:
+        parsed = json.loads(mended)
+    return json_format.ParseDict(parsed, ExportTraceServiceRequest(), ignore_unknown_fields=True)
 
 
 def _objects(parent: dict[str, Any], *names: str) -> Iterator[dict[str, Any]]:
