@@ -13,6 +13,7 @@ from spanbrake_exporter._redaction import (
     Secrecy,
     describe_base64,
     describe_media,
+    find,
     is_opaque,
     secrecy_of,
 )
@@ -20,10 +21,49 @@ from spanbrake_exporter._redaction import (
 _SCHEMA_TYPES = ("string", "integer", "number", "object", "array", "boolean")
 _HARMLESS = Secrecy.NONE  # looked up once: an enum member is slow to reach
 _LONGEST_CHECKED_KEY = 256
+_MEDIA_BLOCKS = ("base64", "blob", "image", "audio")
+_MOST_QUICK_PARTS = 2000  # which also ends the look at a value that refers to itself
+_MOST_HARMLESS_KEYS = 4096
+_harmless_keys: set[str] = set()
 
 
 class TooLarge(Exception):
     """The value has more parts than the walk may visit."""
+
+
+def strings_if_plain(value: object) -> list[str] | None:
+    """The text in a small JSON value, or None if it takes a ``Walk``. Nothing is copied."""
+    strings: list[str] = []
+    values = [value]
+    for item in values:  # it grows as we go
+        if type(item) is str:
+            strings.append(item)
+        elif type(item) is dict and len(values) + len(item) < _MOST_QUICK_PARTS:
+            if not _harmless_keys.issuperset(item) and not all(map(_is_harmless, item)):
+                return None
+            if item.get("type") in _MEDIA_BLOCKS:
+                return None
+            values += item.values()
+        elif type(item) is list and len(values) + len(item) < _MOST_QUICK_PARTS:
+            if len(item) == 2 and _is_secret_pair(*item):
+                return None
+            values += item
+        elif not (item is None or type(item) in (int, bool) or _is_finite(item)):
+            return None
+    return strings
+
+
+def _is_finite(value: object) -> bool:
+    return type(value) is float and math.isfinite(value)
+
+
+def _is_harmless(key: object) -> bool:
+    """Whether a key neither names a secret nor holds anything to scrub."""
+    if type(key) is not str or len(key) > 64 or secrecy_of(key) is not _HARMLESS or find(key):
+        return False
+    if len(_harmless_keys) < _MOST_HARMLESS_KEYS:
+        _harmless_keys.add(key)
+    return True
 
 
 class Walk:
@@ -91,7 +131,7 @@ class Walk:
                 result[name] = item
             else:
                 result[name] = self.plain(item)
-        if self._hide and result.get("type") in ("base64", "blob", "image", "audio"):
+        if self._hide and result.get("type") in _MEDIA_BLOCKS:
             self._hide_media(result)
         if kept < size:
             result["[shortened]"] = f"{size - kept} more keys"

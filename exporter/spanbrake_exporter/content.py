@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from spanbrake_exporter._plain import TooLarge, Walk
+from spanbrake_exporter._plain import TooLarge, Walk, strings_if_plain
 from spanbrake_exporter._redaction import find, redact
 from spanbrake_exporter.faults import warn_once
 
@@ -65,6 +65,8 @@ class Scrubber:
 
     def json(self, value: object, limit: int = DEFAULT_LIMIT) -> Scrubbed:
         """Any value as scrubbed JSON text, shortened to ``limit`` characters in the same shape."""
+        if not self._extra and (text := _as_it_is(value, limit)) is not None:
+            return Scrubbed(text)
         for items, depth in _SHAPES:
             walk = Walk(items=items, depth=depth, parts=min(limit // 2, _MOST_PARTS), hide=True)
             try:
@@ -110,6 +112,18 @@ class Scrubber:
                 warn_once(f"A scrubber raised {type(error).__name__}; the content is withheld.")
                 raise _ScrubberFailed from None
         return valid_text(text), unread
+
+
+def _as_it_is(value: object, limit: int) -> str | None:
+    """The JSON text of a value that needs no change at all, as most do, or else None."""
+    strings = strings_if_plain(value)
+    if strings is None or sum(map(len, strings)) > limit or find("\n".join(strings)):
+        return None
+    try:
+        text = _dump(value)
+    except orjson.JSONEncodeError:  # a lone surrogate, or an integer past 64 bits
+        return None
+    return text if len(text) <= limit else None
 
 
 def to_text(value: object) -> str:

@@ -227,3 +227,18 @@ def test_a_cut_never_shows_part_of_a_secret(secret, lead, limit):
     text = "_ " * lead + secret + " _" * 5000
     for kept in (scrubber.text(text, limit), scrubber.json([text], limit)):
         assert secret[:4] not in kept.partition("…")[0]
+
+
+_TELLING = ["password", "token", "type", "data", "image", "a@example.com", "Bearer a1b2c3d4e5", "x"]
+_WORDS = st.sampled_from(_TELLING) | st.text(max_size=5)
+_VALUES = st.recursive(
+    _WORDS | st.none() | st.integers() | st.floats(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_WORDS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(_VALUES)
+def test_a_scrubber_that_changes_nothing_makes_no_difference(value):
+    # With one, every value takes the thorough path.
+    assert Scrubber().json(value) == Scrubber([lambda text: text]).json(value)
