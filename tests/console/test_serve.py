@@ -132,6 +132,22 @@ def test_the_spans_of_a_guarded_agent_that_shares_its_store_pass_through_unchang
     assert {span.span_id: verdict(span.attributes) for span in backend.spans} == before
 
 
+def test_a_request_that_two_libraries_traced_side_by_side_is_priced_once(shared):
+    trace = Trace()
+    same_reply = {"gen_ai.response.id": "msg_1"}
+    trace.chat(same_reply)
+    trace.chat(same_reply)
+    trace.agent()
+    other = ExportTraceServiceRequest.FromString(body_of(trace.spans[1:2]))
+    scoped = other.resource_spans[0].scope_spans[0]
+    scoped.scope.name = "another.library"
+    scoped.spans[0].start_time_unix_nano = trace.spans[0].start_time - 1
+    send(shared.url, body_of(trace.spans[::2]) + other.SerializeToString())
+    first, second, run = (span.attributes for span in shared.forwarded(trace))
+    assert second["spanbrake.duplicate"] is True
+    assert first["gen_ai.usage.cost"] == run["spanbrake.run.cost_usd"] == pytest.approx(CALL_COST)
+
+
 def test_without_arguments_and_results_it_finds_costs_and_failures_but_no_loop(shared):
     trace = Trace()
     for _ in range(10):

@@ -205,6 +205,8 @@ class Relay:
             error,
             span.agent_id,
             span.is_outermost,
+            start_time=record.start,
+            library=record.origin.scope,
         )
         attributes.update(self._marks(ended))
 
