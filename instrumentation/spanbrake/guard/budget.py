@@ -47,11 +47,12 @@ class Hold:
     That is only worked out if another call starts meanwhile, so sequential runs never pay for it.
     """
 
-    __slots__ = ("_estimate", "_most", "task", "thread")
+    __slots__ = ("_estimate", "_most", "key", "task", "thread")
 
     def __init__(self, estimate: Callable[[], tuple[float, int]], thread: int, task: object):
         self._estimate = estimate
         self._most: tuple[float, int] | None = None
+        self.key = object()  # stands for it without keeping the call alive
         self.thread = thread
         self.task = task
 

@@ -70,8 +70,13 @@ class PolicyDenied(Stopped):
 
 
 def describe_error(error: BaseException | None) -> str:
-    """An exception's class and text. A broken ``__str__`` cannot escape."""
-    return "".join(traceback.format_exception_only(error)).strip()
+    """An exception's class and text. A broken ``__str__`` cannot escape.
+
+    Its notes are left out: frameworks add ids to them as it travels, and it is still one error.
+    """
+    report = traceback.TracebackException(type(error), error, None, limit=0, compact=True)  # type: ignore[arg-type]
+    report.__notes__ = None
+    return "".join(report.format_exception_only()).strip()
 
 
 _EXCEPTIONS = {"loop": LoopDetected, "budget": BudgetExceeded, "policy": PolicyDenied}

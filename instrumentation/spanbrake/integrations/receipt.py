@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
 from spanbrake.integrations.body import Body, parse_json
-from spanbrake.runtime.exchange import Reply
+from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
 from spanbrake_exporter.faults import report_fault
 
@@ -62,6 +62,14 @@ class Receipt(ABC):
         finally:
             self.call.fail(error, reply)
             self.ended(has_raised=True)
+
+    def discard(self, message: Any, model: str) -> None:
+        """A reply that could not be parsed and is asked for again. It was still paid for."""
+        try:
+            reply, _ = self._whole(as_json(message))
+            ModelCall(Request(self.call.request.provider, model)).report(reply)
+        except Exception:
+            report_fault("read a reply")
 
     def _read(self, body: Body) -> None:
         reply, problem = Reply(is_partial=True), None

@@ -11,7 +11,6 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from spanbrake.integrations.receipt import Receipt
-from spanbrake.runtime.model_call import ModelCall
 from spanbrake.runtime.steps import Steps
 
 
@@ -22,7 +21,7 @@ def send_call(receipt: Receipt, send: Any, options: Any, sdk: Any) -> Steps[Any]
     # Spans that the HTTP client makes belong under ours.
     token = otel_context.attach(trace.set_span_in_context(call.span)) if call.owns_span else None
     try:
-        result = yield from _attempts(call, send, receipt.client, options, sdk)
+        result = yield from _attempts(receipt, send, options, sdk, parsed)
     except BaseException as error:
         receipt.fail(error, *parsed[-1:])
         if isinstance(error, Exception) and call.run.root.stop_outcome == "aborted":
@@ -35,7 +34,8 @@ def send_call(receipt: Receipt, send: Any, options: Any, sdk: Any) -> Steps[Any]
     return result
 
 
-def _attempts(call: ModelCall, send: Any, client: Any, options: Any, sdk: Any) -> Steps[Any]:
+def _attempts(receipt: Receipt, send: Any, options: Any, sdk: Any, parsed: list[Any]) -> Steps[Any]:
+    call, client = receipt.call, receipt.client
     if not call.recovers:
         return (yield send, send)
     given = options.get_max_retries(client.max_retries)
@@ -47,9 +47,11 @@ def _attempts(call: ModelCall, send: Any, client: Any, options: Any, sdk: Any) -
             return (yield send, send)
         except Exception as caught:
             error = caught
-        is_retryable = _is_retryable(client, error, is_first, sdk)
+        model, is_retryable = call.model, _is_retryable(client, error, is_first, sdk)
         if not (yield from call.recover(error, is_retryable=is_retryable, max_retries=max_retries)):
             raise error
+        if parsed:
+            receipt.discard(parsed.pop(), model)
         options.json_data = {**options.json_data, "model": call.model}
         is_first = False
 

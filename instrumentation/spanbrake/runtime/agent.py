@@ -14,7 +14,7 @@ from spanbrake.guard.policy import Gate
 from spanbrake.guard.recovery import Recovery, RecoveryPolicy
 from spanbrake.runtime import place, state
 from spanbrake.runtime.attempt import is_async
-from spanbrake.runtime.checks import require, require_name
+from spanbrake.runtime.checks import require, require_callback, require_name
 from spanbrake.runtime.execute import Tools, aexecute, execute
 from spanbrake.runtime.generators import is_generator_function, wrap_generator
 from spanbrake.runtime.lifetime import Identity, Lifetime
@@ -196,9 +196,9 @@ def agent(
     require("metadata", metadata, "a mapping", has="items")
     require("loops", loops, "a LoopDetector", has="fresh")
     require("policy", policy, "a function of (tool, arguments)", has="__call__")
-    require("recovery", recovery or None, "a policy such as Recovery(), or False", has="__call__")
+    require_callback("recovery", recovery or None, "a policy such as Recovery(), or False")
     require("approvals", approvals, "an Approvals", has="ask")
-    require("on_failure", on_failure, "a function", has="__call__")
+    require_callback("on_failure", on_failure)
     for label, text in (("fallback_model", fallback_model), ("resume", resume)):
         if text is not None:
             require_name(label, text)

@@ -7,9 +7,18 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias, get_type_hints
+from weakref import WeakKeyDictionary
 
 from spanbrake.runtime.attempt import is_async
+
+Validator: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+# By function, and then by how much of it is bound. Weakly, since a tool is often a closure or a
+# method that holds one request's objects.
+_validators: WeakKeyDictionary[Any, dict[tuple[int, frozenset[str]], Validator]] = (
+    WeakKeyDictionary()
+)
 
 
 class InvalidToolCall(ValueError):
@@ -24,10 +33,10 @@ class UnknownTool:
         raise InvalidToolCall(self._message)
 
 
-def checked(tool: Any) -> Callable[..., Any]:
+def checked(tool: Any, *, can_await: bool = True) -> Callable[..., Any]:
     """A function that takes the model's arguments as keywords and gives the tool's result."""
     call: Callable[..., Any]
-    validate: Callable[[dict[str, Any]], dict[str, Any]]
+    validate: Validator
     if hasattr(tool, "to_dict") and hasattr(tool, "call"):  # the SDK's own, which checks for itself
         call, validate = (lambda **arguments: tool.call(arguments)), copy.deepcopy
         awaits = is_async(tool.call)
@@ -37,6 +46,9 @@ def checked(tool: Any) -> Callable[..., Any]:
 
     def run(**arguments: Any) -> Any:
         result = call(**validate(arguments))
+        if inspect.iscoroutine(result) and not can_await:
+            result.close()
+            raise TypeError("This tool is async, and did not run: use `await run.aexecute(...)`.")
         return list(result) if inspect.isgenerator(result) else result
 
     async def arun(**arguments: Any) -> Any:
@@ -54,15 +66,46 @@ def fits(tool: Any, arguments: Mapping[str, Any]) -> bool:
     return True
 
 
-def _validator_of(tool: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    return _validator(tool) if inspect.isroutine(tool) else copy.deepcopy
+def _validator_of(tool: Any) -> Validator:
+    function, count, names = _unbound(tool)
+    if not inspect.isfunction(function):
+        return copy.deepcopy
+    known = _validators.setdefault(function, {})
+    if (count, names) not in known:
+        whole = inspect.signature(tool)
+        free = whole.replace(
+            parameters=[p for p in whole.parameters.values() if p.name not in names]
+        )
+        known[count, names] = _validator(function.__name__, free, _hints_of(function), names)
+    return known[count, names]
 
 
-@functools.lru_cache(maxsize=512)
-def _validator(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def _unbound(tool: Any) -> tuple[Any, int, frozenset[str]]:
+    """The function behind a callable, and the count and the names of the arguments it is given."""
+    if isinstance(tool, functools.partial):
+        function, count, names = _unbound(tool.func)
+        return function, count + len(tool.args), names.union(tool.keywords)
+    if inspect.ismethod(tool):
+        return tool.__func__, 1, frozenset()
+    if inspect.isfunction(tool):
+        return tool, 0, frozenset()
+    if hasattr(tool, "__wrapped__"):  # a decorator that is an object, such as a cache
+        return _unbound(tool.__wrapped__)
+    return type(tool).__call__, 1, frozenset()
+
+
+def _hints_of(function: Any) -> dict[str, Any]:
+    try:
+        return get_type_hints(inspect.unwrap(function), include_extras=True)
+    except Exception:  # where they cannot be resolved from here, only the names are checked
+        return {}
+
+
+def _validator(
+    name: str, signature: inspect.Signature, hints: dict[str, Any], bound: frozenset[str]
+) -> Validator:
+    """It never sees the function: pydantic keeps this frame's locals, and so would keep that."""
     import pydantic
-
-    signature = inspect.signature(function)
 
     def collect(*_: Any, **arguments: Any) -> dict[str, Any]:
         return arguments
@@ -72,14 +115,18 @@ def _validator(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[
         return arguments
 
     check: Callable[..., dict[str, Any]] = bind
-    functools.update_wrapper(collect, inspect.unwrap(function), updated=())
+    bare = [p.replace(annotation=hints.get(p.name, p.empty)) for p in signature.parameters.values()]
+    signature = signature.replace(parameters=bare)
     collect.__signature__ = signature  # type: ignore[attr-defined]
-    # Where its annotations cannot be resolved from here, only the names are checked.
-    with suppress(NameError, pydantic.PydanticUserError):
+    collect.__annotations__ = hints
+    with suppress(Exception):  # a type that pydantic cannot check
         check = pydantic.validate_call(config={"arbitrary_types_allowed": True})(collect)
 
     def validate(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
+            # What the application has bound, such as a user's id, is not the model's to change.
+            if bound and (taken := bound.intersection(arguments)):
+                raise TypeError(f"unexpected {', '.join(sorted(taken))}")
             # A copy, since the originals are part of the caller's history.
             return check(**copy.deepcopy(arguments))
         except pydantic.ValidationError as error:
@@ -89,6 +136,6 @@ def _validator(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[
             )
         except TypeError as error:
             problems = str(error)
-        raise InvalidToolCall(f"Invalid arguments for {function.__name__}: {problems}")
+        raise InvalidToolCall(f"Invalid arguments for {name}: {problems}")
 
     return validate

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeVar
 
+from spanbrake.runtime.attempt import is_async
+
 T = TypeVar("T")
 
 
@@ -12,6 +14,13 @@ def require(name: str, value: object, what: str, *, has: str) -> None:
     """An optional argument must have the attribute through which it will be used."""
     if value is not None and (isinstance(value, type) or not hasattr(value, has)):
         raise TypeError(f"{name} must be {what}, not {value!r}")
+
+
+def require_callback(name: str, value: object, what: str = "a function") -> None:
+    """For a function that is called where nothing can be awaited."""
+    require(name, value, what, has="__call__")
+    if value is not None and is_async(value):
+        raise TypeError(f"{name} cannot be async. Have a plain function start a task.")
 
 
 def require_each(name: str, values: Iterable[T], what: str, *, has: str) -> tuple[T, ...]:

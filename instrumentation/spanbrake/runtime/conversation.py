@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from spanbrake.guard.loops import LoopDetector
@@ -12,6 +12,7 @@ from spanbrake.runtime.exchange import Format, Reply, Request, ToolUse
 
 _MOST_CONVERSATIONS = 16  # matched by their first message; a tool call's id finds any other
 _MOST_ASKED = 2000
+_MOST_EXECUTED = 128
 _SUMMARY_CHARACTERS = 200
 
 
@@ -38,14 +39,17 @@ class Conversation:
     def __init__(self, number: int, detector: LoopDetector) -> None:
         self.number = number
         self.detector = detector
-        self.request: Request | None = None
-        self.messages: Sequence[Any] = ()
+        self.request: Request | None = None  # the last one, without its messages
+        # Only ever extended. Each request is a fresh copy, and keeping those slows the allocator.
+        self.messages: list[Any] = []
+        self.scrubbed: list[str] = []  # the JSON of the first messages, for full_history
         self.length = 0  # with a server-held thread, more than we hold
         self.reply: Reply | None = None
         self.reply_cost = 0.0
         self.is_waiting = False
         self.trace_id = self.context_tokens = 0
         self.last_human: str | None = None
+        self.reminder: Any = None  # the last message that came along with tool results
         self.replies: LoopDetector | None = None
         self._warned: dict[int, list[tuple[str | None, str]]] = {}
 
@@ -58,19 +62,20 @@ class Conversation:
             new = messages
             self.messages = [*self.tail()[-2:], *messages]
             self.length = offset + len(messages)
-            self._warned = {}
+            self._warned, self.scrubbed = {}, []
             if last is not None:
                 request.system, request.tools = last.system, last.tools
         else:
             offset = self._shared(messages, form)
             if offset < self.length:
                 changed.append("history")
-                self._warned, offset = {}, 0
+                self._warned, self.scrubbed, self.messages, offset = {}, [], [], 0
             elif self.reply and offset < len(messages):
                 offset += form.is_reply(messages[offset], self.reply)
             new = messages[offset:]
-            self.messages, self.length = messages, len(messages)
-        self.request = request
+            self.messages += messages[len(self.messages) :]
+            self.length = len(messages)
+        self.request = replace(request, messages=())
         return offset, new, changed
 
     def warn(self, index: int, call_id: str | None, text: str) -> None:
@@ -117,8 +122,10 @@ class Conversation:
         if messages[: len(known)] == known:
             return len(known)
         for index, (mine, theirs) in enumerate(zip(known, messages, strict=False)):
-            if mine != theirs and not form.means_the_same(mine, theirs):
-                return index
+            if mine != theirs:
+                if not form.means_the_same(mine, theirs):
+                    return index
+                known[index] = theirs  # so that a marker that has moved is compared only once
         return min(len(known), len(messages))
 
 
@@ -130,6 +137,8 @@ class Conversations:
         self._recent: list[Conversation] = []
         self._count = 0
         self.asked: dict[str, Asked] = {}
+        self.executed: dict[str, dict[str, Any] | None] = {}
+        """The latest calls that are not safe to repeat, with their results once they have one."""
         self.note: str | None = None
         """A warning that belongs to no tool result. The next request carries it."""
 
@@ -162,6 +171,8 @@ class Conversations:
         # A runner may have begun the call while the reply was still streaming.
         if (early := self.asked.get(asked.use.id)) is not None and early.turn == 0:
             asked.is_taken = True
+        if asked.turn:  # a new call, even from a server that uses its ids again
+            self.executed.pop(asked.use.id, None)
         self.asked[asked.use.id] = asked
         if len(self.asked) > _MOST_ASKED:
             del self.asked[next(iter(self.asked))]
@@ -183,6 +194,11 @@ class Conversations:
         if best is not None:
             best.is_taken = True
         return best
+
+    def begin_executing(self, call_id: str) -> None:
+        self.executed[call_id] = None
+        if len(self.executed) > _MOST_EXECUTED:
+            del self.executed[next(iter(self.executed))]
 
     def is_taken(self, call_id: str | None) -> bool:
         return call_id in self.asked and self.asked[call_id].is_taken

@@ -17,11 +17,20 @@ from spanbrake.runtime.run import RunState, current_run
 from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN, options_of
+from spanbrake.tracing.marks import BAD_ENDINGS
 from spanbrake_exporter.content import to_text, valid_text
 
 Tools: TypeAlias = Iterable[Any] | Mapping[str, Any]
 Block: TypeAlias = dict[str, Any]
 
+_CUT_OFF = (
+    "This call was not run, because the reply ended early and its input may be incomplete. "
+    "If it is still needed, send it again, in smaller parts if it was long."
+)
+_MAY_HAVE_RUN = (
+    "This call may have run before {}, so it was not run again. "
+    "Check whether it took effect before you repeat it."
+)
 _RESULT_BLOCKS = {
     "text": "text",
     "image": "source",
@@ -31,24 +40,24 @@ _RESULT_BLOCKS = {
 
 
 def execute(run: RunState, reply: object, tools: Tools) -> list[Block]:
-    uses, by_name = _tool_uses(reply), _by_name(tools)
-    for use in uses:
+    uses, by_name = _tool_uses(run, reply), _by_name(tools)
+    for use, _ in uses:
         function = getattr(by_name.get(use.name), "func", by_name.get(use.name))
         if is_async(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{use.name} is async: use `await run.aexecute(...)`")
     must_raise = _knows_of_stop(run)
     context = _context_of(run)
-    results = [context.run(drive, _answer(run, use, by_name)) for use in uses]
+    results = [context.run(drive, _answer(run, *use, by_name, can_await=False)) for use in uses]
     return _hand_over(run, results, must_raise)
 
 
 async def aexecute(run: RunState, reply: object, tools: Tools) -> list[Block]:
-    uses, by_name = _tool_uses(reply), _by_name(tools)
+    uses, by_name = _tool_uses(run, reply), _by_name(tools)
     must_raise = _knows_of_stop(run)
     context = _context_of(run)
     async with asyncio.TaskGroup() as group:
         tasks = [
-            group.create_task(adrive(_answer(run, use, by_name)), context=context.copy())
+            group.create_task(adrive(_answer(run, *use, by_name)), context=context.copy())
             for use in uses
         ]
     return _hand_over(run, [task.result() for task in tasks], must_raise)
@@ -79,23 +88,44 @@ def with_warning(holder: Mapping[str, Any], warning: str) -> Block:
     return {**holder, "content": [*content, {"type": "text", "text": warning}]}
 
 
-def _answer(run: RunState, use: ToolUse, tools: Mapping[str, Any]) -> Steps[Block]:
-    tool = tools.get(use.name)
-    options = options_of(tool)
+def _answer(
+    run: RunState, use: ToolUse, is_whole: bool, tools: Mapping[str, Any], *, can_await: bool = True
+) -> Steps[Block]:
+    tool, conversations = tools.get(use.name), run.conversations
+    declared = options = options_of(tool)
+    if (earlier := conversations.executed.get(use.id)) is not None:
+        return dict(earlier)  # the application is trying its step again
     arguments = use.arguments if isinstance(use.arguments, Mapping) else {"input": use.arguments}
     if options.approval and not fits(tool, arguments):
         options = PLAIN  # it will not run, so trouble nobody
+    function = UnknownTool(use.name, tools) if tool is None else checked(tool, can_await=can_await)
     call = ToolCall(run, use.name, use.arguments, id=use.id, options=options)
-    call.fallback = options.fallback and checked(options.fallback)
-    is_from_before = run.root.is_resumed and (call.asked is None or call.asked.turn == 0)
-    if is_from_before and not (options.idempotent or options_of(tool).approval):
-        call.refuse(
-            "This call may have run before a restart, so it was not run again. "
-            "Check whether it took effect before you repeat it."
-        )
-    function = UnknownTool(use.name, tools) if tool is None else checked(tool)
-    yield from call.perform(function, (), arguments)
-    return result_block(call)
+    call.fallback = options.fallback and checked(options.fallback, can_await=can_await)
+    # Only the ids of a reply that we saw are known to stand for one call each.
+    was_seen = call.asked is not None and call.asked.turn > 0
+    runs_once = False
+    with run.lock:
+        if not is_whole:
+            call.refuse(_CUT_OFF)
+        elif use.id in conversations.executed:
+            call.refuse(_MAY_HAVE_RUN.format("an interruption"))
+        elif was_seen and not declared.idempotent:
+            runs_once = True
+            conversations.begin_executing(use.id)
+        elif run.root.is_resumed and not (declared.idempotent or declared.approval):
+            call.refuse(_MAY_HAVE_RUN.format("a restart"))
+    is_admitted = False
+    try:
+        if is_admitted := (yield from call.admit()):
+            yield from call.attempt(function, (), arguments)
+    finally:
+        if runs_once and not is_admitted:
+            conversations.executed.pop(use.id, None)
+    call.end()
+    block = result_block(call)
+    if runs_once and use.id in conversations.executed:
+        conversations.executed[use.id] = dict(block)
+    return block
 
 
 def _context_of(run: RunState) -> contextvars.Context:
@@ -117,19 +147,37 @@ def _hand_over(run: RunState, results: list[Block], must_raise: bool) -> list[Bl
         error.tool_results = results
         raise error
     run.stop_was_answered = run.root.stop is not None
+    run.root.stop_was_raised = False  # if it was, then inside a tool, and it became a result
     return results
 
 
-def _tool_uses(reply: Any) -> list[ToolUse]:
-    content = (
-        reply.get("content") if isinstance(reply, Mapping) else getattr(reply, "content", reply)
-    )
+def _tool_uses(run: RunState, reply: Any) -> list[tuple[ToolUse, bool]]:
+    """Each call, and whether its input is sure to be whole."""
+    content = _field(reply, "content", reply)
     if isinstance(content, str):
         return []
     if not isinstance(content, list | tuple):
         raise TypeError(f"expected a message or its content blocks, not {type(reply).__name__}")
-    blocks = (block if isinstance(block, Mapping) else vars(block) for block in content)
-    return [ToolUse(b["id"], b["name"], b["input"]) for b in blocks if b.get("type") == "tool_use"]
+    kinds = [*(_field(block, "type") for block in content), None]
+    uses = []
+    for block, kind, following in zip(content, kinds, kinds[1:], strict=False):
+        if kind == "tool_use":
+            use = ToolUse(*(_field(block, name) for name in ("id", "name", "input")))
+            ending = BAD_ENDINGS.get(_field(reply, "stop_reason") or _stop_reason_seen(run, use))
+            # A fallback block follows a refusal, which may have broken off the call before it.
+            is_cut_off = following == "fallback" or (following is None and ending is not None)
+            uses.append((use, not is_cut_off and ending != "refused"))
+    return uses
+
+
+def _field(holder: Any, name: str, default: Any = None) -> Any:
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, default)
+
+
+def _stop_reason_seen(run: RunState, use: ToolUse) -> str:
+    asked = run.conversations.asked.get(use.id)
+    reply = asked.conversation.reply if asked is not None and asked.turn else None
+    return (reply and reply.finish_reason) or ""
 
 
 def _by_name(tools: Tools) -> Mapping[str, Callable[..., Any]]:

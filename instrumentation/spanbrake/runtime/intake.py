@@ -27,6 +27,8 @@ class Intake:
     new: Sequence[Any] = ()
     changed: Sequence[str] = ()
     is_first: bool = True
+    scrubbed: list[str] = field(default_factory=list)
+    """The conversation's own list, as it stood for this request."""
     marks: Marks = field(default_factory=dict)
     failure: FailureRecord | None = None
     """One that has no span of its own, and so goes on the model's."""
@@ -40,7 +42,7 @@ def take_in(run: RunState, request: Request, form: Format) -> Intake:
         is_first = conversation.request is None
         offset, new, changed = conversation.advance(request, form)
         conversation.is_waiting = True
-    intake = Intake(conversation, offset, new, changed, is_first)
+    intake = Intake(conversation, offset, new, changed, is_first, conversation.scrubbed)
     if conversation.number:
         intake.marks[attr.CONVERSATION] = conversation.number
     if changed:
@@ -101,12 +103,21 @@ def _read_results(run: RunState, intake: Intake, form: Format, first_index: int)
         intake.marks[attr.INPUT_OTHER_BYTES] = other_bytes
     if answered:
         intake.conversation.replies = None
-    if not intake.is_first and intake.new and form.is_human(intake.new[-1]):
+    if not intake.is_first and _ends_with_a_person(intake, form, answered):
         with run.lock:
             intake.conversation.detector.reset()
             run.conversations.abandon(intake.conversation)
         run.overdue = None
     return answered
+
+
+def _ends_with_a_person(intake: Intake, form: Format, answered: bool) -> bool:
+    """The same message after each batch of tool results is the application's, and no person's."""
+    if not intake.new or not form.is_human(message := intake.new[-1]):
+        return False
+    conversation = intake.conversation
+    before, conversation.reminder = conversation.reminder, message if answered else None
+    return not answered or before is None or not form.means_the_same(before, message)
 
 
 def _infer(run: RunState, intake: Intake, result: ToolResult) -> None:

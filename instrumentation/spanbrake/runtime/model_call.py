@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from contextvars import ContextVar
 from time import monotonic, time_ns
 from typing import ClassVar
 
@@ -26,7 +27,11 @@ from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import report_fault
 
 _LONGEST_WAIT_FOR_BUDGET = 600.0  # the SDKs' own timeout for a request
+_LONGEST_WAIT_FOR_A_PARENT = 1.0
 _UNSTATED_MAX_TOKENS = 32_000
+
+# The keys of the holds that this code, or the code that started its task or thread, has taken.
+_inherited: ContextVar[frozenset[object]] = ContextVar("spanbrake.holds", default=frozenset())
 
 
 class ModelCall:
@@ -138,7 +143,9 @@ class ModelCall:
             error=error,
         )
         context = trace.set_span_in_context(self.span)
+        paused = run.ledger.paused_seconds
         action = yield from recover(run, record, setback, context, incident=record.error_type)
+        self.started += run.ledger.paused_seconds - paused  # waiting for a person is no latency
         if action == "fallback" and fallback is not None:
             self.model = fallback
         return action in ("retry", "fallback")
@@ -179,26 +186,37 @@ class ModelCall:
             None if request.model_is_alias or self._is_priced(request.model) else request.model
         )
         hold = Hold(self._most, threading.get_ident(), _current_task())
-        deadline, delay = monotonic() + _LONGEST_WAIT_FOR_BUDGET, 0.002
+        inherited, began, delay = _inherited.get(), monotonic(), 0.002
         while run.root.stop is None:
+            waited = monotonic() - began
             with run.lock:
                 spent = run.check_budget(model_call=True, unpriced_model=unpriced)
                 full = [ledger for ledger, hard in run.limited if hard and ledger.is_reserved()]
                 ahead = {other for ledger in full for other in ledger.holds}
-                mine = {other for other in ahead if _waits_on(hold, other, request.is_async)}
-                # A stream that this very code holds open cannot end while we wait. One is let
-                # pass, since a tool may call a model in the middle of a reply.
-                if spent is None and ahead == mine and len(mine) <= 1:
-                    self._hold, self.turn = hold, run.count_turn()
-                    for ledger, _ in run.limited:
-                        ledger.holds += (hold,)
+                is_stuck = all(_waits_on(hold, other, request.is_async) for other in ahead)
+                # A stream that this very code holds open cannot end while we wait, and perhaps
+                # nor can one that the code which started us holds. One is let pass, since a tool
+                # may call a model in the middle of a reply.
+                may_be_stuck = waited > _LONGEST_WAIT_FOR_A_PARENT and all(
+                    other.key in inherited for other in ahead
+                )
+                if spent is None and len(ahead) <= 1 and (is_stuck or may_be_stuck):
+                    self._take(hold, inherited)
                     return
-            if spent is None and (ahead == mine or monotonic() > deadline):
+            if spent is None and (is_stuck or waited > _LONGEST_WAIT_FOR_BUDGET):
                 spent = Spent("reserved", "Replies that are still unread could use up the budget.")
             if spent is not None:
                 run.halt_for_budget(spent, conversation=self.intake and self.intake.conversation)
             else:
                 yield sleep(delay := min(delay * 2, 0.1))
+
+    def _take(self, hold: Hold, inherited: frozenset[object]) -> None:
+        self._hold, self.turn = hold, self.run.count_turn()
+        keys = {hold.key}
+        for ledger, _ in self.run.limited:
+            keys.update(other.key for other in ledger.holds if other.key in inherited)
+            ledger.holds += (hold,)
+        _inherited.set(frozenset(keys))
 
     def _is_priced(self, model: str) -> bool:
         run = self.run

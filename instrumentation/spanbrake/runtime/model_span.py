@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 
 from spanbrake.guard.failures import FailureRecord
-from spanbrake.runtime.exchange import Reply
+from spanbrake.runtime.exchange import Format, Reply
 from spanbrake.runtime.intake import Intake
 from spanbrake.tracing.marks import Marks, failure_marks
 from spanbrake.tracing.usage import Cost, usage_attributes
@@ -106,11 +106,22 @@ def _reply_marks(reply: Reply, cost: Cost | None, outcome: str | None) -> Marks:
     return marks
 
 
+def _add_history(call: ModelCall, intake: Intake, form: Format) -> bool:
+    """Each message is scrubbed once, however many requests carry it."""
+    recorder, messages, known = call.run.recorder, call.request.messages, len(intake.scrubbed)
+    limit = recorder.limit(call.span)
+    new = [recorder.scrubber.json(form.to_genai(message), limit) for message in messages[known:]]
+    intake.scrubbed[known : known + len(new)] = new
+    return recorder.add_history(call.span, intake.scrubbed[: len(messages)])
+
+
 def _content(call: ModelCall, intake: Intake, reply: Reply, is_whole: bool) -> Marks:
     request, form = call.request, call.request.format
     assert form is not None
     messages = request.messages if is_whole else intake.new
-    content: Marks = {attr.INPUT_MESSAGES: [form.to_genai(message) for message in messages]}
+    content: Marks = {}
+    if not (call.run.recorder.full_history and _add_history(call, intake, form)):
+        content[attr.INPUT_MESSAGES] = [form.to_genai(message) for message in messages]
     if reply.message is not None:
         answer = form.to_genai(reply.message)
         content[attr.OUTPUT_MESSAGES] = [

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from spanbrake.runtime.forks import after_fork
 from spanbrake_exporter.faults import report_fault, warn_once
 
 MOST_WAITING = 10_000
@@ -81,3 +82,13 @@ def _give_up(opener: Opener | None) -> None:
             opener.give_up()
     except Exception:
         report_fault("export an unfinished event")
+
+
+def _leave_to_the_parent() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _waiting.clear()
+    _queues.clear()
+
+
+after_fork(_leave_to_the_parent)

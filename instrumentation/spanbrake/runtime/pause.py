@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from spanbrake.guard.failures import FailureRecord
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
 
     from spanbrake.approvals import Approvals, Decision
+
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 def approvals_of(run: RunState) -> Approvals:
@@ -32,8 +35,8 @@ def ask(
     shown: Mapping[str, Any] | None = None,
     failure: FailureRecord | None = None,
     choices: tuple[str, ...] = (),
-) -> Steps[Decision]:
-    """An approval, or an escalation if there is a ``failure``."""
+) -> Steps[Decision | None]:
+    """An approval, or an escalation if there is a ``failure``. None if the run stops meanwhile."""
     from spanbrake.approvals import Question
     from spanbrake.approvals.exact import call_key
 
@@ -64,10 +67,13 @@ def ask(
     approvals, home = approvals_of(run), run.setup.home
     run.pause()
     try:
-        decision: Decision = yield (
+        decision: Decision | None = yield (
             lambda: approvals.ask(question, home=home),
-            lambda: approvals.aask(question, home=home),
+            lambda: _unless_stopped(run, approvals.aask(question, home=home)),
         )
+        if decision is None:
+            span.set_attribute(attr.OUTCOME, "stopped")
+            return None
         span.set_attribute(attr.PAUSE_DECISION, decision.choice or decision.reason)
         if decision.request_id:
             span.set_attribute(attr.PAUSE_ID, decision.request_id)
@@ -78,3 +84,15 @@ def ask(
     finally:
         run.resume()
         span.end()
+
+
+async def _unless_stopped(run: RunState, asking: Coroutine[Any, Any, Decision]) -> Decision | None:
+    """A call beside this one may stop the run, whose caller must not wait hours to hear of it."""
+    task = asyncio.create_task(asking)
+    try:
+        while run.root.stop is None and not task.done():
+            await asyncio.wait([task], timeout=_SECONDS_BETWEEN_LOOKS)
+        return task.result() if task.done() else None
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])

@@ -134,6 +134,8 @@ def _escalate(
         failure=record,
         choices=("retry", "skip", "abort") if setback.can_retry else ("skip", "abort"),
     )
+    if decision is None:
+        return "give_up"
     if decision.choice == "skip":
         run.count_incident(("skipped", incident))
     if decision.choice in ("retry", "skip"):

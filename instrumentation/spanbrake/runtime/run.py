@@ -33,6 +33,7 @@ from spanbrake.tracing.scope import current_scope
 from spanbrake.tracing.usage import Usage
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.content import to_text
+from spanbrake_exporter.faults import report_fault
 
 if TYPE_CHECKING:
     from spanbrake.approvals import Approvals
@@ -254,14 +255,20 @@ class RunState:
         conversation: Conversation | None = None,
     ) -> FailureRecord:
         trace_id = self.trace_id or trace.get_current_span().get_span_context().trace_id
+        snapshot, context = None, tuple[str, ...]()
+        try:
+            snapshot = None if input is None else orjson.loads(to_text([input]))[0]
+            context = (conversation or self.conversations.latest).summary()
+        except Exception:  # a malformed message is often the very cause of the failure
+            report_fault("sum up what led to a failure")
         record = FailureRecord(
             type=type,
             reason=reason,
             error_type=error_type,
             tool=tool,
             message=message,
-            input=None if input is None else orjson.loads(to_text([input]))[0],
-            context=(conversation or self.conversations.latest).summary(),
+            input=snapshot,
+            context=context,
             turn=self.turn,
             cost_usd=self.root.ledger.cost_usd,
             agent=self.name,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
 from spanbrake.guard.budget import Ledger, Limits
 from spanbrake.runtime import hooks
 from spanbrake.runtime.checks import require_name
+from spanbrake.runtime.forks import hold_across_forks
 from spanbrake.tracing.scope import session_labels
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import warn_once
@@ -20,33 +22,44 @@ _current: ContextVar[Session | None] = ContextVar("spanbrake.session", default=N
 # Runs that share a session's ledger must share a lock as well.
 budget_lock = threading.RLock()
 _ledgers: OrderedDict[str, Ledger] = OrderedDict()
+hold_across_forks(budget_lock)
 
 
 class Session:
+    """One stay in a session's scope."""
+
+    def __init__(self, id: str, labels: dict[str, str], ledger: Ledger | None) -> None:
+        self.id, self.labels, self.ledger = id, labels, ledger
+        self.outer = current_session()
+        self.is_left_behind = False
+
+
+class SessionScope:
+    """Any number of threads and tasks may be inside one at once."""
+
     def __init__(self, id: str, user: str | None, limits: Limits | None) -> None:
         self.id = id
-        self.labels = {attr.SESSION_ID: id, attr.CONVERSATION_ID: id}
+        self._labels = {attr.SESSION_ID: id, attr.CONVERSATION_ID: id}
         if user is not None:
-            self.labels[attr.USER_ID] = user
-        self.ledger: Ledger | None = None
-        self.outer: Session | None = None
-        self.is_left_behind = False
+            self._labels[attr.USER_ID] = user
         self._limits = limits
-        self._tokens: list[tuple[Token[Any], Token[Any]]] = []
+        self._stays: dict[Session, tuple[Token[Any], Token[Any]]] = {}
 
     def __enter__(self) -> Self:
-        self.ledger = _ledger_of(self.id, self._limits)
-        self.outer = current_session()
-        self._tokens.append((_current.set(self), session_labels.set(self.labels)))
+        stay = Session(self.id, self._labels, _ledger_of(self.id, self._limits))
+        self._stays[stay] = _current.set(stay), session_labels.set(self._labels)
         return self
 
     def __exit__(self, *_: object) -> None:
-        session_token, labels_token = self._tokens.pop()
-        try:
-            _current.reset(session_token)
-            session_labels.reset(labels_token)
-        except ValueError:  # another task is closing the generator that entered
-            self.is_left_behind = True
+        stays = self._stays.copy()
+        for stay, (session_token, labels_token) in reversed(stays.items()):
+            with suppress(ValueError, RuntimeError):  # another task's or thread's
+                _current.reset(session_token)
+                session_labels.reset(labels_token)
+                del self._stays[stay]
+                return
+        if len(stays) == 1:  # another task is closing the generator that entered
+            self._stays.popitem()[0].is_left_behind = True
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -72,14 +85,14 @@ def session(
     max_turns: int | None = None,
     max_tool_calls: int | None = None,
     max_seconds: float | None = None,
-) -> Session:
+) -> SessionScope:
     """Label everything inside with a session and a user. Use it with ``with`` or ``async with``.
 
     Limits count every run of this session in this process, also in later ``session`` blocks.
     """
     require_name("the session's id", id)
     limits = Limits.of(budget_usd, max_tokens, max_turns, max_tool_calls, max_seconds)
-    return Session(id, None if user is None else str(user), limits)
+    return SessionScope(id, None if user is None else str(user), limits)
 
 
 def _ledger_of(id: str, limits: Limits | None) -> Ledger | None:

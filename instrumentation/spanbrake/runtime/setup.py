@@ -13,7 +13,7 @@ from spanbrake.guard.classify import Rule
 from spanbrake.guard.failures import FailureRecord
 from spanbrake.guard.loops import LoopDetector
 from spanbrake.runtime import hooks, pairs, state, warnings
-from spanbrake.runtime.checks import require, require_each
+from spanbrake.runtime.checks import require, require_callback, require_each
 from spanbrake.runtime.unread import finish_unread
 from spanbrake.tracing.metrics import Metrics
 from spanbrake.tracing.pipeline import Pipeline
@@ -72,7 +72,7 @@ def instrument(
     require("meter_provider", meter_provider, "a MeterProvider", has="get_meter")
     require("loops", loops, "a LoopDetector", has="fresh")
     require("approvals", approvals, "an Approvals", has="ask")
-    require("on_failure", on_failure, "a function", has="__call__")
+    require_callback("on_failure", on_failure)
     recorder = Recorder(
         capture=settings.capture,
         full_history=settings.full_history,

@@ -5,16 +5,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
+from types import NoneType
 from typing import Any
 
 from opentelemetry import trace
 
 from spanbrake.guard.failures import FailureRecord, Stopped, describe_error, exception_for
 from spanbrake.guard.loops import Call, Step, Verdict, identify
-from spanbrake.guard.policy import Ruling
 from spanbrake.guard.recovery import Setback
 from spanbrake.runtime import pause, place
 from spanbrake.runtime.attempt import Attempt
+from spanbrake.runtime.gates import objection
 from spanbrake.runtime.recover import recover, settle_loop, settle_overdue
 from spanbrake.runtime.run import RunState
 from spanbrake.runtime.steps import Steps
@@ -87,7 +88,9 @@ class ToolCall:
         try:
             if run.overdue is not None or run.parent is not None:
                 yield from settle_overdue(run)
-            if run.rules.gates and self.refusal is None and run.root.stop is None:
+            if self.refusal is not None:
+                self._check_loop_after_refusal()
+            elif run.rules.gates and run.root.stop is None:
                 yield from self._pass_gates()
             if self.refusal is None and run.root.stop is None and self._check_loop():
                 yield from self._answer_loop()
@@ -106,11 +109,8 @@ class ToolCall:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Steps[None]:
         """Run the tool, and recover as the policy says."""
-        tries, fallback, is_safe = (
-            0,
-            self.fallback or self.options.fallback,
-            self.options.idempotent,
-        )
+        fallback, is_safe = self.fallback or self.options.fallback, self.options.idempotent
+        tries, was_entered = 0, self.is_entered
         while True:
             attempt = Attempt(function, args, kwargs, self.options.timeout)
             tokens = place.enter(self.inside())
@@ -127,12 +127,15 @@ class ToolCall:
                 self.returned(attempt.value)
                 return
             tries += 1
+            paused = self.run.ledger.paused_seconds
             action = yield from self.recover(attempt.error, tries, is_safe, fallback is not None)
+            self.started += self.run.ledger.paused_seconds - paused
             if action == "fallback" and fallback is not None:
                 function, fallback, is_safe = fallback, None, False
             elif action != "retry":
                 return
-            self.is_entered = False
+            # Only a retry may join this call again. Any other use of the tool is a call of its own.
+            self.is_entered = was_entered or action == "fallback"
 
     def recover(
         self, error: Exception, tries: int, is_safe: bool, has_fallback: bool
@@ -250,36 +253,24 @@ class ToolCall:
             arguments=self.arguments,
             shown=self.options.shown(self.arguments),
         )
-        if decision.choice != "approve":
+        self.started = monotonic()  # the wait is not the tool's time
+        if self.run.root.stop is not None:
+            self._stopped()
+        elif decision is not None and decision.choice != "approve":
             what = "was rejected by a person" if decision.choice else "was not approved"
             what += "" if decision.choice else f" ({decision.reason})"
             self._fail("policy", what, "PolicyDenied", decision.note or "")
             self.refuse(f"This call {what}, and was not run. {decision.note or ''}".strip())
-        elif self.run.root.stop is not None:
-            self._stopped()
 
     def _pass_gates(self) -> Steps[None]:
-        for gate in self.run.rules.gates:
-            try:
-                ruling = gate(self.name, self.arguments)
-                if inspect.isawaitable(ruling):
-                    ruling = yield _awaiting(ruling)
-                if not isinstance(ruling, Ruling):
-                    raise TypeError("a gate must return allow(), instruct(...) or deny(...)")
-                what = "was denied by the policy gate"
-            except Exception as error:
-                ruling = Ruling("deny", describe_error(error))
-                what = f"was denied, because the policy gate raised {type(error).__name__}"
+        if found := (yield from objection(self.run.rules.gates, self.name, self.arguments)):
+            ruling, what = found
             if ruling.action == "deny":
                 self.run.halt(self._fail("policy", what, "PolicyDenied", ruling.message))
-                return
-            if ruling.action == "instruct":
+            else:
                 self._check_loop_after_refusal()
-                self._fail(
-                    "policy", "was skipped by the policy gate", "PolicyDenied", ruling.message
-                )
+                self._fail("policy", what, "PolicyDenied", ruling.message)
                 self.refuse(ruling.message)
-                return
 
     def _check_loop_after_refusal(self) -> None:
         """A model that keeps trying what it was told not to is in a loop as well."""
@@ -389,17 +380,9 @@ class ToolCall:
 
 def _says_error(value: object) -> bool:
     """The flag of a tool_result block, or of an MCP result."""
-    if type(value) is str:
+    if type(value) in (str, list, int, float, bool, NoneType):  # the look below is slow
         return False
     if isinstance(value, dict):
         return value.get("is_error") is True or value.get("isError") is True
     flags = (inspect.getattr_static(value, name, None) for name in ("is_error", "isError"))
     return any(flag is True for flag in flags)
-
-
-def _awaiting(ruling: Any) -> Any:
-    def refuse() -> None:
-        getattr(ruling, "close", lambda: None)()
-        raise TypeError("an async gate needs an async caller, such as run.aexecute()")
-
-    return refuse, lambda: ruling

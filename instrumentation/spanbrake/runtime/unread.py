@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from spanbrake.runtime.forks import after_fork
+
 _open: dict[Callable[[], None], weakref.finalize[..., Any]] = {}
 
 
@@ -34,3 +36,11 @@ def _finish_dropped(finish: Callable[[], None]) -> None:
     with suppress(RuntimeError):  # no thread starts once the interpreter is shutting down
         thread.start()
         thread.join(0.2)
+
+
+def _leave_to_the_parent() -> None:
+    for finish in list(_open):
+        unwatch(finish)
+
+
+after_fork(_leave_to_the_parent)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +18,14 @@ from spanbrake.tracing.metrics import Metrics
 from spanbrake.tracing.prices import Prices
 from spanbrake.tracing.sdk import value_length_limit
 from spanbrake_exporter import attributes as attr
-from spanbrake_exporter.content import Scrubber
+from spanbrake_exporter.content import Scrubbed, Scrubber
 from spanbrake_exporter.faults import report_fault
 
 _METADATA_LIMIT = 4096
 CONTENT_LIMIT = 250_000  # characters in one attribute
+HISTORY_LIMIT = 3_000_000  # for a whole history, which must still fit in a request of 4 MiB
+
+_in_callback: ContextVar[bool] = ContextVar("spanbrake.in_callback", default=False)
 
 
 @dataclass(slots=True)
@@ -64,6 +68,14 @@ class Recorder:
         limit = self.limit(span)
         self._write(span, {key: self.scrubber.json(value, limit) for key, value in values.items()})
 
+    def add_history(self, span: Span, messages: list[str]) -> bool:
+        """Write messages that are scrubbed JSON already. False if they are too long for that."""
+        size = sum(map(len, messages)) + len(messages) + 2
+        if size > min(value_length_limit(span) or HISTORY_LIMIT, HISTORY_LIMIT):
+            return False
+        self._write(span, {attr.INPUT_MESSAGES: Scrubbed(f"[{','.join(messages)}]")})
+        return True
+
     def add_failure(self, span: Span, record: FailureRecord, *, content: bool = True) -> None:
         """Mark a span as failed, with as much of the record as the capture level allows."""
         span.set_attributes({attr.ERROR_TYPE: record.error_type, **mark.failure_marks(record)})
@@ -81,12 +93,17 @@ class Recorder:
         """Count a failure and hand it to the application's callbacks."""
         if (meters := self.meters) is not None:
             meters.failure(record.agent, record.type)
+        if _in_callback.get():
+            return  # a callback whose own call fails would otherwise be called without end
         for listener in (callback, self.on_failure):
+            token = _in_callback.set(True)
             try:
                 if listener is not None:
                     listener(record)
             except Exception:
                 report_fault("call on_failure")
+            finally:
+                _in_callback.reset(token)
 
     def _write(self, span: Span, content: Marks) -> None:
         if self.attach is None:

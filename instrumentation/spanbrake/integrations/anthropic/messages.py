@@ -95,7 +95,7 @@ FORMAT = MessagesFormat()
 
 def _blocks(message: Any) -> Sequence[Any]:
     content = message.get("content")
-    return content if type(content) is list else ()
+    return [block for block in content if type(block) is dict] if type(content) is list else ()
 
 
 def _plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from spanbrake.runtime import pairs, place, state
 from spanbrake.runtime.checks import require_name
+from spanbrake.runtime.forks import hold_across_forks
 from spanbrake.runtime.pairs import Key
 from spanbrake.runtime.run import Rules, RunState, current_run
 from spanbrake.runtime.session import current_session
@@ -19,7 +20,8 @@ from spanbrake_exporter import attributes as attr
 
 T = TypeVar("T")
 
-_lock = threading.Lock()
+_lock = threading.RLock()
+hold_across_forks(_lock)
 # Agents whose start this process never saw. They have no span, but their loops are still found.
 _unstarted: OrderedDict[Key, RunState] = OrderedDict()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import time_ns
 from typing import Any, Literal, get_args
 
@@ -80,7 +80,7 @@ def agent_end(
 def model_request(
     model: str,
     *,
-    messages: Sequence[Any] | str = (),
+    messages: Iterable[Any] | str | None = None,
     system: Any = None,
     tools: Sequence[Any] | None = None,
     provider: str | None = None,
@@ -92,9 +92,9 @@ def model_request(
     """Without a ``request_id``, requests and responses pair in the order of their arrival."""
     require_name("model", model)
     source = Source("model_request", session, agent, fields)
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    history, system, tools = _snapshot([messages, system, tools])
+    if not isinstance(messages, Iterable) or isinstance(messages, str | Mapping):
+        messages = [] if messages is None else [messages]
+    history, system, tools = _snapshot([list(messages), system, tools])
     history = [
         each if isinstance(each, dict) else {"role": "user", "content": each} for each in history
     ]
