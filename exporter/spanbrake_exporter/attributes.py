@@ -1,6 +1,16 @@
 """The span attributes that spanbrake writes and reads. ``docs/reference.md`` describes each."""
 
-from typing import Final
+from typing import Final, Literal
+
+# The sort of step that each value of OPERATION stands for.
+STEP_KINDS: Final[dict[str, Literal["model", "tool", "agent"]]] = {
+    "chat": "model",
+    "text_completion": "model",
+    "generate_content": "model",
+    "embeddings": "model",
+    "execute_tool": "tool",
+    "invoke_agent": "agent",
+}
 
 # OpenTelemetry GenAI conventions. The constants on PyPI are deprecated and lack cache_write.
 OPERATION: Final = "gen_ai.operation.name"  # chat, execute_tool or invoke_agent

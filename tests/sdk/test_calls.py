@@ -145,6 +145,13 @@ def test_each_part_of_the_input_is_priced_once(api, client, traced):
     assert seen["gen_ai.usage.cost"] == pytest.approx(tokens + 0.02)
 
 
+def test_a_negative_count_is_no_credit(api, client):
+    api.script(Reply("Hi", usage={"input_tokens": 1000, "output_tokens": -(10**6)}))
+    with spanbrake.agent("a") as run:
+        create(client.messages)
+    assert run.cost_usd == pytest.approx(0.002)
+
+
 def test_compaction_is_paid_for_too(api, client, traced):
     compaction = {"type": "compaction", "input_tokens": 5000, "output_tokens": 500}
     api.script(

@@ -10,15 +10,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 
 from spanbrake_exporter import attributes as attr
 
-_KINDS = {
-    "chat": "model",
-    "text_completion": "model",
-    "generate_content": "model",
-    "embeddings": "model",
-    "execute_tool": "tool",
-    "invoke_agent": "agent",
-    "invoke_workflow": "agent",
-}
+_KINDS = {**attr.STEP_KINDS, "invoke_workflow": "agent"}
 _OWN_KINDS = ("recovery", "pause", "hook", "event")
 _LARGEST = 1e15  # no count or cost is this large, and sums of these still fit SQLite's integers
 _LAST_NS = 2**63 - 1

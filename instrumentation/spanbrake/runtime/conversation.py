@@ -71,7 +71,7 @@ class Conversation:
                 changed.append("history")
                 self._warned, self.scrubbed, self.messages, offset = {}, [], [], 0
             elif self.reply and offset < len(messages):
-                offset += form.is_reply(messages[offset], self.reply)
+                offset += _is_reply(messages[offset], self.reply, form)
             new = messages[offset:]
             self.messages += messages[len(self.messages) :]
             self.length = len(messages)
@@ -214,6 +214,15 @@ class Conversations:
         if len(self._recent) > _MOST_CONVERSATIONS:
             del self._recent[0]
         return conversation
+
+
+def _is_reply(message: Any, reply: Reply, form: Format) -> bool:
+    """Whether a message is the given reply, handed back as history."""
+    return bool(
+        message.get("role") == "assistant"
+        and form.text(message) == reply.text
+        and form.tool_uses(message) == reply.tool_uses
+    )
 
 
 def _equal(first: object, second: object) -> bool:

@@ -48,9 +48,6 @@ class Format(Protocol):
 
     def is_human(self, message: Any) -> bool: ...
 
-    def is_reply(self, message: Any, reply: Reply) -> bool:
-        """Whether a message is the given reply, handed back as history."""
-
     def means_the_same(self, first: Any, second: Any) -> bool:
         """For messages, system prompts or tool lists that differ: is it only in cache markers?"""
 

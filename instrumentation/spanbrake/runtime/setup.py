@@ -98,7 +98,8 @@ def instrument(
             # Exit handlers run last first, so this comes before the exporters' flush.
             atexit.register(_end_open_spans)
         state.current, _arguments = setup, arguments
-        _share_approvals(setup)
+        if approvals is not None or home is not None:
+            _share_approvals(setup)
     hooks.install()
 
 
@@ -121,8 +122,9 @@ def shutdown() -> None:
         _end_open_spans()
         atexit.unregister(_end_open_spans)
         warnings.forget()
+        was_given = _arguments or {}
         setup, state.current, _arguments = state.current, state.Setup(), None
-        if setup.approvals is not None or setup.home is not None:
+        if was_given.keys() & {"approvals", "home"}:
             _share_approvals(state.current)
         try:
             if setup.pipeline is not None:

@@ -29,14 +29,7 @@ VERCEL_OPERATION: Final = "ai.operationId"
 
 # The attribute that names a span's kind in each dialect, and what its values mean.
 _KINDS: Final[Mapping[str, Mapping[str, Kind]]] = {
-    attr.OPERATION: {
-        "chat": "model",
-        "text_completion": "model",
-        "generate_content": "model",
-        "embeddings": "model",
-        "execute_tool": "tool",
-        "invoke_agent": "agent",
-    },
+    attr.OPERATION: attr.STEP_KINDS,
     "openinference.span.kind": {
         "LLM": "model",
         "EMBEDDING": "model",

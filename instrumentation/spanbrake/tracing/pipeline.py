@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
@@ -13,13 +14,16 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanbrake.tracing.marks import Marks
-from spanbrake.tracing.processor import SCOPE_NAME, AgentSpanProcessor
 from spanbrake.tracing.recorder import Recorder
+from spanbrake.tracing.scope import SCOPE_NAME
 from spanbrake.tracing.sdk import watch_global_provider
 from spanbrake_exporter import DurableSpanProcessor, choose_destinations
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import report_fault, warn_once
 from spanbrake_exporter.settings import Settings
+
+if TYPE_CHECKING:
+    from spanbrake.tracing.processor import AgentSpanProcessor
 
 # A provider keeps a processor for good, so a later set-up takes the earlier one's over.
 _processors: WeakKeyDictionary[TracerProvider, AgentSpanProcessor] = WeakKeyDictionary()
@@ -111,6 +115,8 @@ class Pipeline:
         if isinstance(provider, TracerProvider):
             self._export_from(provider, ours=False)
             if provider not in _processors:
+                from spanbrake.tracing.processor import AgentSpanProcessor
+
                 _processors[provider] = AgentSpanProcessor()
                 provider.add_span_processor(_processors[provider])
             _processors[provider].use(self._recorder)

@@ -20,13 +20,12 @@ from spanbrake.tracing.marking import EndedSpan, Marker, is_marked
 from spanbrake.tracing.marks import Marks
 from spanbrake.tracing.prices import Price, Prices
 from spanbrake.tracing.recorder import Recorder
-from spanbrake.tracing.scope import Scope, current_scope, session_labels
+from spanbrake.tracing.scope import SCOPE_NAME, Scope, current_scope, session_labels
 from spanbrake.tracing.sdk import value_length_limit
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import report_fault
 from spanbrake_exporter.settings import Settings
 
-SCOPE_NAME = "spanbrake"
 _ORIGIN = "_spanbrake_origin"
 _SDK_SCOPE = "com.anthropic.sdk."
 _DEEPEST = 64  # how far above a span its agent is looked for

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from spanbrake.tracing.dialects import Step
     from spanbrake.tracing.prices import Cost
 
+SCOPE_NAME = "spanbrake"  # the instrumentation scope of our own spans
+
 
 class Scope(Protocol):
     """A run. Spans that other libraries make inside one count towards it, once."""

@@ -32,6 +32,12 @@ class Usage:
     context: int = 0
     model: str | None = None  # of a pass, where it may differ from the call's
 
+    def __post_init__(self) -> None:
+        # A proxy may say -1 for "unknown", and a negative cost would add to the budget.
+        if min(self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h) < 0:
+            for name in ("input", "output", "cache_read", "cache_write", "cache_write_1h"):
+                setattr(self, name, max(getattr(self, name), 0))
+
 
 @dataclass(slots=True)
 class Cost:
@@ -62,9 +68,9 @@ def usage_from_anthropic(raw: Mapping[str, Any], message: Mapping[str, Any] = _N
     """
     usage = _tokens(raw)
     if details := raw.get("output_tokens_details"):
-        usage.reasoning = details.get("thinking_tokens") or 0
+        usage.reasoning = max(details.get("thinking_tokens") or 0, 0)
     if server_tools := raw.get("server_tool_use"):
-        usage.web_searches = server_tools.get("web_search_requests") or 0
+        usage.web_searches = max(server_tools.get("web_search_requests") or 0, 0)
     usage.speed = raw.get("speed")
     usage.batch = raw.get("service_tier") == "batch"
     if (region := raw.get("inference_geo")) != "not_available":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import gc
 import itertools
 import os
 import types
@@ -20,6 +21,8 @@ import orjson
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 _MOST_DEPTH = 40
 _MOST_VALUES = 50_000
+_MOST_PARTS = 3_000_000
+_CONTAINERS = frozenset({dict, list, tuple})
 _SPELLED_OUT = (date, time, timedelta, Decimal, Fraction, UUID, complex, range, os.PathLike)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _unique = itertools.count()
@@ -32,9 +35,25 @@ def canonical(value: object, *, is_result: bool) -> bytes:
     unreadable argument stands for its type, while an unreadable result equals no other result.
     """
     try:
-        return orjson.dumps(value, None, _OPTIONS)
+        if not gc.is_tracked(value) or _is_bounded(value):
+            return orjson.dumps(value, None, _OPTIONS)
     except TypeError:
-        return orjson.dumps(_Simplifier(is_result).simplify(value, 0), None, _OPTIONS)
+        pass
+    return orjson.dumps(_Simplifier(is_result).simplify(value, 0), None, _OPTIONS)
+
+
+def _is_bounded(value: object) -> bool:
+    """orjson writes a value that holds itself 255 times over before it gives up."""
+    level, left = [value], _MOST_PARTS
+    for _ in range(_MOST_DEPTH):
+        containers = list(
+            itertools.compress(level, map(_CONTAINERS.__contains__, map(type, level)))
+        )
+        left -= sum(map(len, containers))  # type: ignore[arg-type]
+        if not containers or left < 0:
+            return not containers
+        level = gc.get_referents(*containers)  # their items, with no Python code run for each
+    return False
 
 
 def digest(data: bytes | bytearray | memoryview) -> bytes:

@@ -49,13 +49,6 @@ class MessagesFormat:
     def is_human(self, message: Any) -> bool:
         return bool(message.get("role") == "user" and not self.tool_results(message))
 
-    def is_reply(self, message: Any, reply: Reply) -> bool:
-        return bool(
-            message.get("role") == "assistant"
-            and self.text(message) == reply.text
-            and self.tool_uses(message) == reply.tool_uses
-        )
-
     def means_the_same(self, first: Any, second: Any) -> bool:
         return bool(_plain(first) == _plain(second))
 

@@ -9,7 +9,7 @@ from typing import Any
 from spanbrake.guard.classify import classify_code
 from spanbrake.integrations.body import Body, parse_json
 from spanbrake.integrations.receipt import Ending, Problem
-from spanbrake.runtime.exchange import Reply, Request, ToolResult, ToolUse
+from spanbrake.runtime.exchange import Request, ToolResult, ToolUse
 from spanbrake.tracing.usage import Usage
 
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -56,13 +56,6 @@ class Api(ABC):
 
     def is_human(self, message: Any) -> bool:
         return message.get("role") == "user" and type(message) is not _Aside
-
-    def is_reply(self, message: Any, reply: Reply) -> bool:
-        return bool(
-            message.get("role") == "assistant"
-            and self.text(message) == reply.text
-            and self.tool_uses(message) == reply.tool_uses
-        )
 
     def means_the_same(self, first: Any, second: Any) -> bool:
         return bool(_plain(first) == _plain(second))
