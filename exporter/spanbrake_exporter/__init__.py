@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from spanbrake_exporter._pipeline import at_capture_level
     from spanbrake_exporter._records import Record, from_request
     from spanbrake_exporter.content import Scrubber
     from spanbrake_exporter.destinations import Langfuse, Local, Otlp, choose_destinations
@@ -17,6 +18,7 @@ __all__ = [
     "Record",
     "Scrubber",
     "Stats",
+    "at_capture_level",
     "choose_destinations",
     "from_request",
 ]
@@ -25,6 +27,7 @@ _MODULES = {
     "DurableSpanProcessor": "processor",
     "Stats": "processor",
     "Scrubber": "content",
+    "at_capture_level": "_pipeline",
     "Record": "_records",
     "from_request": "_records",
 }

@@ -1,6 +1,6 @@
 """From finished spans to the batches that each destination may have."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -97,6 +97,24 @@ class Pipeline:
             if is_agent_span(record.attributes, record.origin.scope)
             and (project.public_key, record.span_id) not in already_sent
         ]
+
+
+def at_capture_level(
+    records: Sequence[Record], capture: str, amend: Callable[[Record, Record], Record]
+) -> bytes:
+    """An OTLP request with what ``capture`` leaves of each record.
+
+    ``amend`` gets each record and what is left of it, and returns what is to be written.
+    """
+    privacy = Privacy(Scrubber())
+    origins = {origin: privacy.origin(origin) for origin in {record.origin for record in records}}
+    written = []
+    for record in records:
+        kept = amend(record, privacy.apply(record, capture))
+        kept = record.with_attributes(record.attributes) if kept is record else kept
+        kept.origin = origins[record.origin]
+        written.append(kept)
+    return encode(written).SerializeToString()
 
 
 def _batch(records: list[Record], failed: frozenset[bytes]) -> list[Batch]:

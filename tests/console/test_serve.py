@@ -281,6 +281,18 @@ def test_a_bad_body_is_refused_with_its_cause_in_little_memory(shared, case):
         assert shared.megabytes("VmHWM") < 400
 
 
+def test_content_is_never_on_disk_by_default(backend, home):
+    trace = Trace()
+    content = {"gen_ai.tool.call.arguments": '{"q": "zebracorn"}', "output.value": "zebracorn"}
+    trace.span("held", {"gen_ai.operation.name": "execute_tool", **content})
+    with Serve(hold=600, **backend.otlp_env) as serve:
+        send(serve.url, trace.spans)
+        on_disk = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+    assert b"held" in on_disk
+    assert b"zebracorn" not in on_disk
+
+
+@pytest.mark.slow
 def test_what_was_acknowledged_outlives_a_kill(backend):
     trace = looping(Trace())
     trace.agent()

@@ -15,7 +15,7 @@ class InboxError(Exception):
 
 
 class Inbox:
-    """One process has it at a time. A request is stored as it came, and wiped when removed."""
+    """One process has it at a time. A request is wiped when it is removed."""
 
     def __init__(self, home: Path) -> None:
         self._path = home / FILE_NAME

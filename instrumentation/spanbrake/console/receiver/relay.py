@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
+from spanbrake.console.receiver.at_rest import for_disk
 from spanbrake.console.receiver.inbox import Inbox, InboxError
 from spanbrake.console.receiver.ordering import MOST_TRACES, Batch, Held, Ordering
 from spanbrake.console.receiver.wire import Parsed, Refusal, parse
@@ -53,7 +54,7 @@ class Relay:
         capture: str,
     ) -> None:
         self._inbox, self._submit, self._hold = inbox, submit, hold
-        self._scrubber = Scrubber()
+        self._capture, self._scrubber = capture, Scrubber()
         on_step = None if capture == "off" else self._add_failure_content
         self._marker = Marker(most_traces=MOST_TRACES, on_step=on_step)
         self._ordering = Ordering()
@@ -77,8 +78,9 @@ class Relay:
         with self._intake:
             self._check_room()
             parsed = parse(body, media_type, encoding)
+            data = parsed.data if self._capture == "all" else for_disk(parsed.spans, self._capture)
             try:
-                key = self._inbox.add(parsed.data)
+                key = self._inbox.add(data)
             except InboxError as error:
                 warn_once(str(error))
                 raise Refusal(503, "the request could not be written to disk") from error

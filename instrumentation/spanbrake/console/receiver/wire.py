@@ -3,7 +3,6 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -31,7 +30,7 @@ class Refusal(Exception):
 
 
 class Parsed(NamedTuple):
-    spans: Iterator[Record]
+    spans: list[Record]
     data: bytes
     """The request as protobuf."""
     weight: int
@@ -58,7 +57,7 @@ def parse(body: bytes, media_type: str = PROTOBUF, encoding: str = "") -> Parsed
     spans = sum(len(scope.spans) for group in request.resource_spans for scope in group.scope_spans)
     _limit(spans, _MOST_SPANS, "spans")
     weight = 3 * len(body) + 100 * parts + 1000 * (spans + 1)
-    return Parsed(from_request(request), body, weight)
+    return Parsed(list(from_request(request)), body, weight)
 
 
 def _limit(count: int, most: int, what: str) -> None:
