@@ -10,8 +10,10 @@ import argparse
 import asyncio
 import contextlib
 import functools
+import gc
 import itertools
 import json
+import multiprocessing
 import random
 import resource
 import string
@@ -19,7 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
@@ -35,6 +37,7 @@ from support.tools import clean_env
 MODEL = "claude-sonnet-5-6"
 REQUEST = {"model": MODEL, "max_tokens": 100}
 HELLO = [{"role": "user", "content": "Hello"}]
+THREADED_CALLS = 4000
 rng = random.Random(1)
 WORDS = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))) for _ in range(5000)]
 
@@ -57,8 +60,9 @@ def prose(size):
 
 
 def rows(size):
+    notes = [prose(40) for _ in range(1009)]
     return [
-        {"id": n, "note": prose(40), "at": "2026-03-01T10:00:00Z", "ok": True}
+        {"id": n, "note": notes[n % 1009], "at": "2026-03-01T10:00:00Z", "ok": True}
         for n in range(size // 100)
     ]
 
@@ -102,7 +106,7 @@ def threads(lib, size):
 
     def work():
         with lib.agent("caller"), ThreadPoolExecutor(size) as pool:
-            list(pool.map(lib.propagate(fetch), range(4000)))
+            list(pool.map(lib.propagate(fetch), range(THREADED_CALLS)))
 
     return work
 
@@ -127,6 +131,18 @@ def sub_agents(lib, size):
             for number in range(size):
                 with lib.agent(f"worker-{number}"):
                     fetch(number)
+
+    return work
+
+
+def nested_agents(lib, size):
+    fetch = lib.tool(lambda page: f"Page {page}")
+
+    def work():
+        with contextlib.ExitStack() as scopes:
+            for number in range(size):
+                scopes.enter_context(lib.agent(f"worker-{number}"))
+                fetch(number)
 
     return work
 
@@ -171,6 +187,7 @@ WORKLOADS = {
     "http": (many_tools, (1000, 10_000), "tool calls", 1, {}),
     "grpc": (many_tools, (1000, 10_000), "tool calls", 1, GRPC),
     "sub-agents": (sub_agents, (500, 5000), "sub-agents", 1, {}),
+    "nested": (nested_agents, (50, 500), "levels", 1, {}),
     "text": (text, (1, 10), "MB", 3, {}),
     "text-captured": (text, (1, 10), "MB", 3, ALL),
     "records": (records, (1, 10), "MB", 3, {}),
@@ -183,7 +200,7 @@ WORKLOADS = {
 
 
 def measure(name, size, traced):
-    """In the child: the CPU seconds of one workload, after a small one has loaded everything."""
+    """The CPU seconds of one workload, after a small one has loaded everything."""
     build, _, _, _, options = WORKLOADS[name]
     if traced:
         spanbrake.instrument(destinations=["otlp"], capture=options.get("capture"))
@@ -191,10 +208,27 @@ def measure(name, size, traced):
     one_after_another(lib, 2)()
     assert spanbrake.flush(60)
     work = build(lib, size)
+    gc.collect()
     began = time.process_time()
     work()
     assert spanbrake.flush(120)
-    print(time.process_time() - began)
+    return time.process_time() - began
+
+
+def time_workload(name, rounds):
+    """In the child, which has no threads and so can fork for each figure."""
+    _, sizes, unit, units, _ = WORKLOADS[name]
+    one_after_another(Bare(), 2)()
+    cells, each = [], []
+    for size in sizes:
+        times = {False: [], True: []}
+        for _, traced in itertools.product(range(rounds), times):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
+                times[traced].append(fresh.submit(measure, name, size, traced).result())
+        added, bare = min(times[True]) - min(times[False]), min(times[False])
+        each.append(added / (size * units if units else THREADED_CALLS))
+        cells += [f"{size:,} {unit}", f"{each[-1] * 1e3:.2f} ms", f"{bare:.2f} s"]
+    print(f"| {name} | {' | '.join(cells)} |")
 
 
 def model_script(request):
@@ -212,20 +246,15 @@ def child(*words, **variables):
         return subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
 
 
-def time_workload(name, rounds, model):
-    _, sizes, unit, units, options = WORKLOADS[name]
-    cells, each = [], []
-    with Receiver(options.get("protocol", "http")) as backend:
-        variables = {**backend.otlp_env, "ANTHROPIC_BASE_URL": model.url}
-        for size in sizes:
-            times = {0: [], 1: []}
-            for _, traced in itertools.product(range(rounds), times):
-                times[traced].append(
-                    float(child(__file__, "--measure", name, size, traced, **variables))
-                )
-            each.append((min(times[1]) - min(times[0])) / (size * units if units else 4000))
-            cells.append(f"{each[-1] * 1e3:.2f} ms at {size:,} {unit}")
-    print(f"| {name} | {' | '.join(cells)} | {each[1] / each[0]:.1f}× |", flush=True)
+def time_workloads(names, rounds):
+    print("| Workload |" + " Size | Added a unit | All the work, bare |" * 2)
+    print("|---|" + "---:|" * 6)
+    for name in names:
+        protocol = WORKLOADS[name][-1].get("protocol", "http")
+        with ScriptedServer(model_script, record=False) as model, Receiver(protocol) as backend:
+            variables = {**backend.otlp_env, "ANTHROPIC_BASE_URL": model.url}
+            row = child(__file__, "--measure", name, "--rounds", rounds, **variables)
+        print(row.decode(), end="", flush=True)
 
 
 def fill(runs):
@@ -270,18 +299,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=[*WORKLOADS, "commands"], metavar="WORKLOAD")
     parser.add_argument("--rounds", type=int, default=3, help="the quickest of these counts")
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
     parser.add_argument("--fill", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
-        return measure(args.measure[0], *map(int, args.measure[1:]))
-    if args.fill:
-        return fill(args.fill)
-    print("| Workload | Added CPU a unit | When larger | Growth |\n|---|---:|---:|---:|")
-    with ScriptedServer(model_script, record=False) as model:
-        for name in args.names:
-            time_commands() if name == "commands" else time_workload(name, args.rounds, model)
-    return None
+        time_workload(args.measure, args.rounds)
+    elif args.fill:
+        fill(args.fill)
+    else:
+        time_workloads([name for name in args.names if name != "commands"], args.rounds)
+        if "commands" in args.names:
+            time_commands()
 
 
 if __name__ == "__main__":
