@@ -98,6 +98,7 @@ BUDGET_SPENT: Final = "spanbrake.budget.spent"  # the limit that was reached, in
 FAILURE_ID: Final = "spanbrake.failure.id"  # an agent span repeats the record that ended it
 FAILURE_TYPE: Final = "spanbrake.failure.type"
 FAILURE_REASON: Final = "spanbrake.failure.reason"  # our own words; never holds content
+FAILURE_ERROR: Final = "spanbrake.failure.error_type"  # an SDK may overwrite ERROR_TYPE
 FAILURE_TOOL: Final = "spanbrake.failure.tool"
 FAILURE_TURN: Final = "spanbrake.failure.turn"
 FAILURE_COST: Final = "spanbrake.failure.cost_usd"  # the run's, up to the failure

@@ -20,6 +20,7 @@ from spanbrake.approvals import (
     pending,
     set_default,
 )
+from spanbrake.approvals.watcher import place_of
 from support.asking import PATIENCE, in_thread, question, until
 
 
@@ -38,6 +39,7 @@ def interrupted(person, sql, **changes):
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
+        await asyncio.to_thread(until, lambda: place_of(request.id) is None)  # its last write
         return request
 
     return asyncio.run(main())

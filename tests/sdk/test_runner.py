@@ -43,6 +43,7 @@ def test_the_runners_requests_are_what_they_would_be(api, client, traced):
     with_runner(client, None, [lookup, fails])
 
     assert api.requests[:3] == api.requests[3:]
+    assert tools[1].attributes["spanbrake.failure.error_type"] == "KeyError"
     assert [span.attributes["spanbrake.turn"] for span in tools] == [1, 2]
     assert [(failure.tool, failure.error_type) for failure in run.failures] == [
         ("fails", "KeyError")

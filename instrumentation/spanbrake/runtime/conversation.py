@@ -9,6 +9,7 @@ from typing import Any
 from spanbrake.guard.loops import LoopDetector
 from spanbrake.runtime import warnings
 from spanbrake.runtime.exchange import Format, Reply, Request, ToolUse
+from spanbrake.tracing.marks import FINAL_ANSWERS
 
 _MOST_CONVERSATIONS = 16  # matched by their first message; a tool call's id finds any other
 _MOST_ASKED = 2000
@@ -107,10 +108,15 @@ class Conversation:
     def is_continued_by(self, request: Request, form: Format) -> bool:
         if request.continues is not None:
             return self.reply is not None and self.reply.id == request.continues
-        if self.is_waiting or not self.messages or not request.messages:
+        if self.is_waiting or bool(self.messages) != bool(request.messages):
             return False
+        # Events may leave out the messages and the reply's content, and tell only why it ended.
+        reason = self.reply and self.reply.finish_reason
+        if not request.messages:
+            return reason not in FINAL_ANSWERS
         # After a final answer, the same opening again is a new attempt and no continuation.
-        if len(request.messages) <= self.length and self.reply and not self.reply.tool_uses:
+        has_answered = self.reply and not self.reply.tool_uses and reason != "tool_use"
+        if len(request.messages) <= self.length and has_answered:
             return False
         mine, theirs = self.messages[0], request.messages[0]
         return bool(mine == theirs) or form.means_the_same(mine, theirs)

@@ -12,7 +12,6 @@ from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.tracing import marks as mark
 from spanbrake.tracing.dialects import Step
 from spanbrake.tracing.marking import (
-    FINAL_ANSWERS,
     answer_of,
     describe_failure,
     is_comparable,
@@ -67,7 +66,7 @@ def _absorb_model_call(run: RunState, span: trace.Span, step: Step, cost: Cost |
     if find_above(span, "tool") is None:
         with run.lock:
             detector = run.conversations.latest.detector
-            detector.reset() if step.finish_reason in FINAL_ANSWERS else detector.new_turn()
+            detector.reset() if step.finish_reason in mark.FINAL_ANSWERS else detector.new_turn()
     _record_failure(run, span, step)
     if (meters := run.recorder.meters) is not None:
         total = None if cost is None else cost.total

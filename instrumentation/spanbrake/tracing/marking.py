@@ -24,14 +24,13 @@ from spanbrake.tracing.dialects import (
     read_inner_failure,
     read_step,
 )
-from spanbrake.tracing.marks import Marks
+from spanbrake.tracing.marks import FINAL_ANSWERS, Marks
 from spanbrake.tracing.prices import Cost, Prices
 from spanbrake.tracing.sightings import Sighting, Sightings
 from spanbrake.tracing.totals import Totals
 from spanbrake.tracing.usage import usage_attributes
 from spanbrake_exporter import attributes as attr
 
-FINAL_ANSWERS = frozenset({"end_turn", "stop", "stop_sequence"})
 _NAMES = {"model": attr.REQUEST_MODEL, "tool": attr.TOOL_NAME, "agent": attr.AGENT_NAME}
 _unseen = itertools.count()
 _MOST_PER_TRACE = 1000  # agents, and spans whose children have ended before them

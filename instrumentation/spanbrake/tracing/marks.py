@@ -14,6 +14,7 @@ Marks = dict[str, Any]
 
 _SEVERITY = {"allow": 0, "warn": 1, "stop": 2}
 
+FINAL_ANSWERS = frozenset({"end_turn", "stop", "stop_sequence"})
 # How a reply that is no clean success ends, by the finish reasons of the providers.
 BAD_ENDINGS = {
     "max_tokens": "truncated",
@@ -58,6 +59,7 @@ def failure_marks(record: FailureRecord) -> Marks:
         attr.FAILURE_TYPE: record.type,
         attr.FAILURE_ID: record.id,
         attr.FAILURE_REASON: record.reason,
+        attr.FAILURE_ERROR: record.error_type,
         attr.FAILURE_TURN: record.turn,
         attr.FAILURE_COST: record.cost_usd,
         attr.FAILURE_TIME: record.time.isoformat(),

@@ -54,7 +54,7 @@ class Node:
             marks.append(Mark("bad", f"limit reached: {limit}"))
         failure, outcome = span.text(attr.FAILURE_TYPE), span.text(attr.OUTCOME)
         if failure and not (marks and failure in ("loop", "budget")):
-            cause = span.text(attr.ERROR_TYPE) or outcome
+            cause = span.text(attr.FAILURE_ERROR) or span.text(attr.ERROR_TYPE) or outcome
             text = f"{failure}: {cause}" if cause not in ("", "failed", failure) else failure
             marks.append(Mark("warn" if self.kind == "recovery" else "bad", text))
         elif not marks and (outcome or span.error):

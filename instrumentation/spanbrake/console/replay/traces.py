@@ -8,7 +8,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from spanbrake.console.otlp_json import parse_request
 from spanbrake.console.replay.runs import Event, HumanMessage, ModelCall, Run, ToolCall
 from spanbrake.tracing.dialects import Step, read_step
-from spanbrake.tracing.marking import FINAL_ANSWERS, Marker, answer_of
+from spanbrake.tracing.marking import Marker, answer_of
+from spanbrake.tracing.marks import FINAL_ANSWERS
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.store.records import decode_attributes
 
