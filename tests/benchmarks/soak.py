@@ -38,7 +38,7 @@ STORE_MB = 20
 SAMPLES = 12
 SESSIONS = 5000  # with budgets. Each new one is remembered on purpose, up to 100,000
 # By how much the end may exceed the middle.
-SLACK = {"memory_mb": 0.15, "objects": 0.03, "threads": 0.5, "files": 0.5, "store_mb": 0.2}
+SLACK = {"memory_mb": 0.05, "objects": 0.03, "threads": 0.5, "files": 0.5, "store_mb": 0.1}
 ABANDONED = "invoke_agent abandoned"  # a span that the application never ends
 RECOVERY = spanbrake.Recovery(first_delay=0)
 

@@ -92,7 +92,9 @@ def test_content_reaches_langfuse_and_never_the_apm(sidecar, apm, langfuse):
 
 
 def test_the_apm_gets_every_attribute_of_ours_that_is_not_content(sidecar, apm):
-    ours = {value for name, value in vars(attr).items() if name.isupper()}
+    ours = {
+        value for name, value in vars(attr).items() if name.isupper() and isinstance(value, str)
+    }
     kept = dict.fromkeys({key for key in ours if not key.endswith(".")} - set(CONTENT), "x")
     send(sidecar.url, [Trace().span("chat", kept)])
     assert apm.wait_for(1)[0].attributes == kept

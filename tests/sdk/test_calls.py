@@ -145,8 +145,9 @@ def test_each_part_of_the_input_is_priced_once(api, client, traced):
     assert seen["gen_ai.usage.cost"] == pytest.approx(tokens + 0.02)
 
 
-def test_a_negative_count_is_no_credit(api, client):
-    api.script(Reply("Hi", usage={"input_tokens": 1000, "output_tokens": -(10**6)}))
+@pytest.mark.parametrize("count", [-(10**6), float("nan")])
+def test_an_impossible_count_is_no_credit(count, api, client):
+    api.script(Reply("Hi", usage={"input_tokens": 1000, "output_tokens": count}))
     with spanbrake.agent("a") as run:
         create(client.messages)
     assert run.cost_usd == pytest.approx(0.002)

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from spanbrake_exporter import attributes
 
 # A refusal in one of these categories, before any output, reports its tokens but is not billed.
 _FREE_REFUSALS = (None, "cyber", "cryptanalysis", "general_harms")
+_COUNTS = ("input", "output", "cache_read", "cache_write", "cache_write_1h", "reasoning")
+_read_counts = attrgetter(*_COUNTS)
 _NOTHING: Mapping[str, Any] = {}
 
 
@@ -34,9 +37,10 @@ class Usage:
 
     def __post_init__(self) -> None:
         # A proxy may say -1 for "unknown", and a negative cost would add to the budget.
-        if min(self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h) < 0:
-            for name in ("input", "output", "cache_read", "cache_write", "cache_write_1h"):
-                setattr(self, name, max(getattr(self, name), 0))
+        counts = _read_counts(self)
+        if min(counts) < 0 or not sum(counts) < 2**53:  # NaN is below nothing
+            for name, count in zip(_COUNTS, counts, strict=True):
+                setattr(self, name, count if 0 <= count < 2**53 else 0)
 
 
 @dataclass(slots=True)
