@@ -1,4 +1,4 @@
-"""A CrewAI crew with a budget. Needs: pip install 'spanbrake[crewai]' 'crewai[anthropic]'"""
+"""A CrewAI crew with a budget. Needs: pip install '.[crewai]' 'crewai[anthropic]'"""
 
 from crewai import Agent, Crew, Task
 from crewai.tools import tool

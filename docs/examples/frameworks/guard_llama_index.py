@@ -1,6 +1,6 @@
 """A LlamaIndex agent with a budget.
 
-Needs: pip install 'spanbrake[llama-index]' llama-index-llms-anthropic
+Needs: pip install '.[llama-index]' llama-index-llms-anthropic
 """
 
 import asyncio
