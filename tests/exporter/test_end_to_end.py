@@ -91,11 +91,16 @@ def test_a_failing_backend_fails_the_flush_and_not_the_agent(receiver, monkeypat
 @pytest.mark.parametrize("death", [signal.SIGTERM, signal.SIGKILL])
 def test_an_agent_that_is_stopped_mid_run_shows_as_interrupted(launch, backend, death):
     source = """
-    import spanbrake
+    import contextlib, sqlite3, spanbrake
+    def is_journalled():
+        with contextlib.suppress(sqlite3.Error):
+            spool = sqlite3.connect("file:home/spool.db?mode=ro", uri=True)
+            with contextlib.closing(spool):
+                return spool.execute("SELECT 1 FROM runs").fetchall()
     spanbrake.instrument(flush_interval=0.05)
     with spanbrake.agent("worker"):
         spanbrake.tool(lambda: None, name="step")()
-        while not spanbrake.flush(30) or not os.path.exists("home/spool.db"):
+        while not spanbrake.flush(30) or not is_journalled():
             time.sleep(0.05)
         spanbrake.flush(30); ready(); time.sleep(600)
     """
