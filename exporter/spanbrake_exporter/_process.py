@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Protocol
 _LONGEST_FORK_WAIT = 2.0
 _sections: dict[object, int] = {}  # the process of each open no_fork() section
 _forks: dict[int, float] = {}  # for each thread that is forking, when others may stop waiting
+_masks: dict[int, set[int | signal.Signals]] = {}  # and its signal mask from before
 
 
 @contextmanager
@@ -39,15 +40,27 @@ def _before_fork() -> None:
     _forks[threading.get_ident()] = deadline + 1
     while os.getpid() in _sections.copy().values() and time.monotonic() < deadline:
         time.sleep(0.001)
+    # Python forgets a signal that reaches a child as it starts, and a pool would wait for ever.
+    if _exporters:
+        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 
 def _after_fork() -> None:
     _forks.pop(threading.get_ident(), None)
+    if (mask := _masks.pop(threading.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
+    _forks.clear()
+    # Until it has spans of its own, a child has nothing to save and should die as it would have.
+    _unwatch_sigterm()
+    _after_fork()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_forks.clear
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
     )
 
 
@@ -93,6 +106,10 @@ def unwatch(exporter: Exporter) -> None:
     if os._exit is _exit_hook:
         os._exit = _exit_hook.previous
     _exit_hook = None
+    _unwatch_sigterm()
+
+
+def _unwatch_sigterm() -> None:
     handler = signal.getsignal(signal.SIGTERM)
     if isinstance(handler, _TermHook):
         _set_handler(handler.previous)

@@ -152,6 +152,18 @@ def test_multiprocessing_children_flush_as_they_end(launch, backend, method):
     assert names(backend) == [*"abcd", "process"]
 
 
+def test_a_child_that_is_told_to_stop_as_it_starts_does_stop(launch, backend):
+    source = """
+    set_up()
+    for _ in range(20):
+        if (child := os.fork()) == 0:
+            time.sleep(5); os._exit(0)
+        os.kill(child, signal.SIGTERM)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+    """
+    assert launch(source, backend.otlp_env).wait() == 0
+
+
 @pytest.mark.slow
 def test_gunicorn_with_preload_exports_every_request_once(launch, backend):
     source = """
