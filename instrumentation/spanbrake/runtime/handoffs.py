@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from spanbrake.guard.loops import LoopDetector, identify
+from spanbrake.guard.loops.canonical import as_letters
 from spanbrake.runtime.run import RunState
 
 
@@ -28,7 +29,7 @@ class Handoffs:
             return
         call = identify(f"agent:{child.name}", [goal, child.opening])
         verdict = self._detector.check_call(call)
-        work = [str(child.digest).translate(_AS_LETTERS), child.output]
+        work = [as_letters(str(child.digest)), child.output]
         self._detector.record_call(call, work, cost_usd=child.ledger.cost_usd)
         if verdict.action == "allow":
             return
@@ -37,7 +38,3 @@ class Handoffs:
             self._warning = verdict.message
             if verdict.action == "stop":
                 parent.overdue = parent.fail_loop(verdict, tool=call.tool, input=goal)
-
-
-# The detector passes over what looks like an id or a timestamp, and a digest must count.
-_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")

@@ -184,7 +184,8 @@ class _Stream:
         elif call.options.approval:
             yield from call.get_approval()
         if call.refusal is not None:
-            self._end(call)
+            if call.is_direct:
+                call.end()
             deliver(call)
         return call.inside()
 
@@ -207,8 +208,3 @@ class _Stream:
             call.end()
         else:
             call.cancelled(error)
-
-    @staticmethod
-    def _end(call: ToolCall) -> None:
-        if call.is_direct:
-            call.end()

@@ -4,14 +4,12 @@ import os
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from spanbrake.guard.loops.canonical import canonical
+from spanbrake.guard.loops.canonical import as_letters, canonical
 from spanbrake.tracing.dialects import kind_of, read_step
 from spanbrake_exporter import Record, at_capture_level
 from spanbrake_exporter import attributes as attr
 
 _KEY = os.urandom(16)  # never stored, so nothing can be guessed from a fingerprint
-# The detector passes over what looks like an id, and a fingerprint must count.
-_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 
 
 def for_disk(records: Sequence[Record], capture: str) -> bytes:
@@ -38,4 +36,4 @@ def for_disk(records: Sequence[Record], capture: str) -> bytes:
 
 def _fingerprint(value: object) -> str:
     data = canonical(value, is_result=False)
-    return blake2b(data, key=_KEY, digest_size=8).hexdigest().translate(_AS_LETTERS)
+    return as_letters(blake2b(data, key=_KEY, digest_size=8).hexdigest())
