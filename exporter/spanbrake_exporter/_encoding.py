@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from spanbrake_exporter._records import Attributes, Origin, Record
 from spanbrake_exporter.content import Scrubbed, valid_text
@@ -15,12 +16,33 @@ def encode(records: Iterable[Record]) -> ExportTraceServiceRequest:
     request = ExportTraceServiceRequest()
     groups: list[tuple[tuple[Attributes, str], Any]] = []
     adders: dict[Origin, Any] = {}
+    stencils: dict[tuple[str, ...], _Stencil] = {}
     for record in records:
         add = adders.get(record.origin)
         if add is None:
             add = adders[record.origin] = _add_scope(request, groups, record.origin).spans.add
-        _fill_span(add(), record)
+        span, keys = add(), tuple(record.attributes)
+        stencil = stencils.get(keys) or stencils.setdefault(keys, _Stencil(keys))
+        stencil.stamp(span, record.attributes.values())
+        _fill_span(span, record)
     return request
+
+
+class _Stencil:
+    """The attributes of spans that have the same keys. Making a pair costs far more than setting
+    its value, and many values are the very ones that the last span had."""
+
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        self._span = Span()
+        self._slots = [self._span.attributes.add(key=_text(key)).value for key in keys]
+        self._last: Iterable[object] = [self] * len(keys)
+
+    def stamp(self, span: Span, values: Iterable[object]) -> None:
+        for slot, value, last in zip(self._slots, values, self._last, strict=True):
+            if value is not last:
+                _set_value(slot, value)
+        self._last = values
+        span.CopyFrom(self._span)
 
 
 def _add_scope(
@@ -63,7 +85,6 @@ def _fill_span(span: Any, record: Record) -> None:
         span.dropped_attributes_count, span.dropped_events_count, span.dropped_links_count = (
             record.dropped
         )
-    _fill_attributes(span.attributes, record.attributes)
     for event in record.events:
         added = span.events.add(
             name=_text(event.name),
@@ -83,36 +104,36 @@ def _fill_span(span: Any, record: Record) -> None:
 
 
 def _fill_attributes(pairs: Any, attributes: Mapping[str, Any]) -> None:
-    add = pairs.add
     for key, value in attributes.items():
-        pair = add()
-        kind = type(value)
-        try:
-            pair.key = key
-            if kind is str or kind is Scrubbed:
-                pair.value.string_value = value
-            elif kind is int:
-                pair.value.int_value = value
-            elif kind is float:
-                pair.value.double_value = value
-            elif kind is bool:
-                pair.value.bool_value = value
-            else:
-                _fill_value(pair.value, value)
-        except (TypeError, ValueError):  # a lone surrogate, or an integer past 64 bits
-            pair.key = _text(key)
-            _fill_value(pair.value, value)
+        _set_value(pairs.add(key=_text(key)).value, value)
 
 
-def _fill_value(target: Any, value: object) -> None:
-    if isinstance(value, str):
-        target.string_value = valid_text(value)
-    elif isinstance(value, bool):
-        target.bool_value = value
-    elif isinstance(value, (tuple, list)):
-        target.array_value.SetInParent()
+def _set_value(target: Any, value: Any) -> None:
+    kind = type(value)
+    try:
+        if kind is str or kind is Scrubbed:
+            target.string_value = value
+        elif kind is int:
+            target.int_value = value
+        elif kind is float:
+            target.double_value = value
+        elif kind is bool:
+            target.bool_value = value
+        else:
+            _set_other(target, value)
+    except (TypeError, ValueError):  # a lone surrogate, or an integer past 64 bits
+        _set_other(target, value)
+
+
+def _set_other(target: Any, value: object) -> None:
+    target.Clear()
+    if isinstance(value, (tuple, list)):
+        items = target.array_value
+        items.SetInParent()
         for item in value:
-            _fill_value(target.array_value.values.add(), item)
+            _set_value(items.values.add(), item)
+    elif isinstance(value, str):
+        target.string_value = valid_text(value)
     elif isinstance(value, int) and -(2**63) <= value < 2**63:
         target.int_value = value
     elif isinstance(value, int):

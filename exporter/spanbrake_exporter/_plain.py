@@ -22,6 +22,7 @@ _SCHEMA_TYPES = ("string", "integer", "number", "object", "array", "boolean")
 _HARMLESS = Secrecy.NONE  # looked up once: an enum member is slow to reach
 _LONGEST_CHECKED_KEY = 256
 _MEDIA_BLOCKS = ("base64", "blob", "image", "audio")
+_WHOLE = frozenset({int, bool, type(None)})
 _MOST_QUICK_PARTS = 2000  # which also ends the look at a value that refers to itself
 _MOST_HARMLESS_KEYS = 4096
 _harmless_keys: set[str] = set()
@@ -38,23 +39,20 @@ def strings_if_plain(value: object) -> list[str] | None:
     for item in values:  # it grows as we go
         if type(item) is str:
             strings.append(item)
-        elif type(item) is dict and len(values) + len(item) < _MOST_QUICK_PARTS:
+        elif type(item) is dict:
+            if len(values) + len(item) > _MOST_QUICK_PARTS or item.get("type") in _MEDIA_BLOCKS:
+                return None
             if not _harmless_keys.issuperset(item) and not all(map(_is_harmless, item)):
                 return None
-            if item.get("type") in _MEDIA_BLOCKS:
-                return None
             values += item.values()
-        elif type(item) is list and len(values) + len(item) < _MOST_QUICK_PARTS:
-            if len(item) == 2 and _is_secret_pair(*item):
+        elif type(item) is list:
+            size = len(item)
+            if len(values) + size > _MOST_QUICK_PARTS or (size == 2 and _is_secret_pair(*item)):
                 return None
             values += item
-        elif not (item is None or type(item) in (int, bool) or _is_finite(item)):
+        elif type(item) not in _WHOLE and not (type(item) is float and math.isfinite(item)):
             return None
     return strings
-
-
-def _is_finite(value: object) -> bool:
-    return type(value) is float and math.isfinite(value)
 
 
 def _is_harmless(key: object) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from spanbrake_exporter import attributes as attr
@@ -17,7 +18,7 @@ _CONTENT_LIMIT = 262_144  # characters, for content that other libraries recorde
 _MOST_KEYS = 10_000
 
 # Content wherever it appears. Each entry also covers the keys beneath it.
-_CONTENT = (
+_CONTENT = {
     attr.INPUT_MESSAGES,
     attr.OUTPUT_MESSAGES,
     attr.SYSTEM_INSTRUCTIONS,
@@ -48,7 +49,7 @@ _CONTENT = (
     gcp.vertex.agent.tool_call_args gcp.vertex.agent.tool_response
     user_prompt tool_input tool_parameters full_command new_context
     """.split(),  # noqa: SIM905
-)
+}
 _CONTENT_BRANCHES = tuple(f"{key}." for key in _CONTENT)
 # On an agent's span, text under a key that ends in one of these words is content too.
 _CONTENT_WORD = re.compile(
@@ -91,13 +92,17 @@ class Privacy:
 
     def apply(self, record: Record, capture: str) -> Record:
         """``record`` as it may leave at this level. The original is left as it is."""
-        unknown = record.attributes.keys() - _PLAIN
-        name = _without_credentials(str(record.name))
+        content = capture == "all" or (capture == "failures" and record.failed)
+        attributes, name = record.attributes, _without_credentials(str(record.name))
+        unknown = [
+            key
+            for key in filterfalse(_PLAIN.__contains__, attributes)
+            if not (content and type(attributes[key]) is Scrubbed and key in _CONTENT)
+        ]
         if not (unknown or record.message or record.events or record.links) and name == record.name:
             return record
-        content = capture == "all" or (capture == "failures" and record.failed)
-        is_agent = is_agent_span(record.attributes, record.origin.scope)
-        clean = record.with_attributes(self._filter(record.attributes, unknown, content, is_agent))
+        is_agent = is_agent_span(attributes, record.origin.scope)
+        clean = record.with_attributes(self._filter(attributes, unknown, content, is_agent))
         clean.name = name
         if record.message:
             clean.message = self._status(record, content)

@@ -1,8 +1,8 @@
 """Finds credentials, personal data and encoded media in text.
 
 One regular expression over the whole text would cost several times more than this does. The text is
-first reduced to a few "shapes", byte strings of the same length in which a substring search finds
-the places worth a closer look. A pattern then runs only there, and only over a bounded stretch.
+first reduced to two "shapes" of the same length, in which a substring search finds the places worth
+a closer look. A pattern then runs only there, and only over a bounded stretch.
 """
 
 import re
@@ -17,7 +17,9 @@ Finding = tuple[int, int, str]  # start, end, replacement
 
 # A secret that begins before a cut is seen whole if it ends within this many characters of it.
 _MARGIN = 4096
+_SHORTEST_TOKEN = 16
 _SHORTEST_BLOB = 256
+_SHORTEST_BLOB_LINE = 60
 _pattern = cache(re.compile)  # compiled on first use, to keep the import light
 
 
@@ -26,7 +28,8 @@ def _marking(characters: str) -> bytes:
 
 
 _ALPHANUMERIC = string.ascii_letters + string.digits
-_WORDS = _marking(_ALPHANUMERIC + "_-")
+_WORD_CHARACTERS = _ALPHANUMERIC + "_-"
+_SOLID = _marking(_WORD_CHARACTERS + "+/")
 _BASE64 = _marking(_ALPHANUMERIC + "+/")
 _FOLDED = bytes.maketrans(
     (string.ascii_uppercase + string.digits).encode(), (string.ascii_lowercase + "0" * 10).encode()
@@ -61,8 +64,9 @@ _ASSIGNMENT = (
     r"""(?:(?P<open>\\?["'])(?P<quoted>(?:(?!(?P=open))(?:\\.|[^\n])){1,2048}+)"""
     r"""|(?P<bare>(?:(?i:bearer|basic|token) )?[^\s"'\\&,;<(){}\[\]]{1,2048}+)(?![(\[]))"""
 )
-_KEYWORDS = (b"pass", b"pwd", b"secret", b"token", b"key", b"auth", b"cookie", b"credential")
+_KEYWORDS = ("pass", "pwd", "secret", "token", "key", "auth", "cookie", "credential")
 _NOT_A_VALUE = frozenset({"none", "null", "nil", "true", "false", "str", "string", "bytes"})
+_DIGITS = r"0(?:[ ().-]{0,2}+0){8,}+"  # in folded text
 _NUMBER = (
     r"(?<![\w.+/-])(?:"
     r"(?P<card>[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5}))"
@@ -128,21 +132,19 @@ def find(text: str, *, personal: bool = True) -> list[Finding]:
     if "\\" in text:  # the letter of an escaped line break must not join the word after it
         text = text.replace("\\n", "\\\0").replace("\\r", "\\\0").replace("\\t", "\\\0")
     raw = text.encode("ascii", "replace")  # one byte for each character, so offsets carry over
-    folded = raw.translate(_FOLDED)
+    folded = raw.translate(_FOLDED).decode()  # as text, in which ``in`` is quicker
     found: list[Finding] = []
-    words = raw.translate(_WORDS)
-    if b"a" * 16 in words:
-        found += _tokens(text, words)
+    if runs := _runs(raw.translate(_SOLID), _SHORTEST_TOKEN):
+        found += _tokens(text, runs)
         if len(text) >= _SHORTEST_BLOB:
-            found += _blobs(text, raw.translate(_BASE64))
-    for keyword in _KEYWORDS:
-        if keyword in folded:
-            found += _assignments(text, folded, words, keyword)
-    if b"bearer " in folded:
+            found += _blobs(text, raw, runs)
+    for keyword in filter(folded.__contains__, _KEYWORDS):
+        found += _assignments(text, folded, keyword)
+    if "bearer " in folded:
         found += _matches(text, r"(?i:bearer) ((?=[\w.~+/-]{0,40}[\d_-])[\w.~+/-]{8,}=*)")
     if personal and "@" in text:
-        found += _addresses(text, folded)
-    if personal and b"00" in folded and b"0" * 9 in folded.translate(None, b" ().-"):
+        found += _addresses(text)
+    if personal and "0" in folded and _pattern(_DIGITS).search(folded):
         found += _numbers(text, folded)
     if "K" in text and "PRIVATE KEY" in text:  # a search for one character is far quicker
         found += _matches(
@@ -179,34 +181,33 @@ def redact(text: str, limit: int, *, personal: bool = True) -> tuple[str, int]:
     return "".join(parts), max(0, len(text) - max(position, limit))
 
 
-def _places(shape: bytes, needle: bytes) -> Iterator[int]:
-    place = shape.find(needle)
+def _places(text: str, needle: str) -> Iterator[int]:
+    place = text.find(needle)
     while place >= 0:
         yield place
-        place = shape.find(needle, place + len(needle))
+        place = text.find(needle, place + len(needle))
 
 
-def _runs(shape: bytes, shortest: int) -> Iterator[tuple[int, int]]:
-    needle = b"a" * shortest
-    start = shape.find(needle)
-    while start >= 0:
+def _runs(shape: bytes, shortest: int) -> list[tuple[int, int]]:
+    needle, runs, end = b"a" * shortest, [], 0
+    while (start := shape.find(needle, end)) >= 0:
         end = shape.find(b" ", start)
         end = len(shape) if end < 0 else end
-        yield start, end
-        start = shape.find(needle, end)
+        runs.append((start, end))
+    return runs
 
 
 def _matches(text: str, pattern: str) -> list[Finding]:
     return [(*match.span(1), REDACTED) for match in _pattern(pattern).finditer(text)]
 
 
-def _tokens(text: str, words: bytes) -> Iterator[Finding]:
-    find_prefix, token = _pattern(_TOKEN_PREFIX).search, _pattern(_TOKEN, re.ASCII)
+def _tokens(text: str, runs: list[tuple[int, int]]) -> Iterator[Finding]:
+    find_prefix = _pattern(_TOKEN_PREFIX).search
     reached = 0
-    for start, end in _runs(words, 16):
+    for start, end in runs:
         # A token can begin just before its run (ya29.) or within it (KEY_sk-), and end after it.
         while prefix := find_prefix(text, max(reached, start - 5), end):
-            match = token.match(text, prefix.start())
+            match = _pattern(_TOKEN, re.ASCII).match(text, prefix.start())
             reached = (match or prefix).end()
             if match:
                 yield match.start(), reached, REDACTED
@@ -223,9 +224,15 @@ def _media_at(text: str, start: int) -> Finding:
     return start, end, describe_base64(media_type, text, data, end)
 
 
-def _blobs(text: str, shape: bytes) -> Iterator[Finding]:
+def _blobs(text: str, raw: bytes, runs: list[tuple[int, int]]) -> Iterator[Finding]:
+    starts = [
+        first + start
+        for first, last in runs
+        if last - first >= _SHORTEST_BLOB_LINE
+        for start, _ in _runs(raw[first:last].translate(_BASE64), _SHORTEST_BLOB_LINE)
+    ]
     reached = 0
-    for start, _ in _runs(shape, 60):
+    for start in starts:
         if start < reached:
             continue
         _, reached, description = _media_at(text, start)
@@ -247,24 +254,25 @@ def _links(text: str) -> Iterator[Finding]:
         yield from _matches(text, r"hooks\.slack\.com/\w+/([\w/]{16,})")
 
 
-def _assignments(text: str, folded: bytes, words: bytes, keyword: bytes) -> Iterator[Finding]:
+def _assignments(text: str, folded: str, keyword: str) -> Iterator[Finding]:
+    to_end_of_word = _pattern(r"[\w-]{0,23}+(?=[^\w-])", re.ASCII).match
     reached = 0
     for place in _places(folded, keyword):
-        last = words.find(b" ", place, place + 24)
-        if place < reached or last < 0:
+        if place < reached or not (rest := to_end_of_word(text, place)):
             continue
-        first = max(words.rfind(b" ", max(0, place - 64), place) + 1, place - 64)
-        if keyword == b"key" and folded.endswith(b"api ", 0, place):
+        window = max(0, place - 64)
+        first = window + len(text[window:place].rstrip(_WORD_CHARACTERS))
+        if keyword == "key" and folded.endswith("api ", 0, place):
             first = place - 4
-        name = text[first:last]
-        match = secrecy_of(name) is not Secrecy.NONE and _pattern(_ASSIGNMENT).match(text, last)
-        if not match:
+        name = text[first : rest.end()]
+        is_telling = secrecy_of(name) is not Secrecy.NONE
+        if not (match := is_telling and _pattern(_ASSIGNMENT).match(text, rest.end())):
             continue
         value = "quoted" if match["open"] else "bare"
         if not _is_assigned_secret(name, match["sign"], match[value], bare=value == "bare"):
             continue
         start, reached = match.span(value)
-        if keyword in (b"cookie", b"auth") and value == "bare" and match["sign"].strip() == ":":
+        if keyword in ("cookie", "auth") and value == "bare" and match["sign"].strip() == ":":
             line = _pattern(r"""[^\r\n"'\\]*""").match(text, start)  # a header's value has spaces
             reached = line.end() if line and not match["close"] else reached
         quote = match["close"] if value == "bare" else ""  # a number in JSON becomes a string
@@ -281,8 +289,8 @@ def _is_assigned_secret(name: str, sign: str, value: str, *, bare: bool) -> bool
     return secrecy_of(name) is Secrecy.ALWAYS or is_opaque(value)
 
 
-def _addresses(text: str, folded: bytes) -> Iterator[Finding]:
-    for place in _places(folded, b"@"):
+def _addresses(text: str) -> Iterator[Finding]:
+    for place in _places(text, "@"):
         domain = _pattern(r"(?:[A-Za-z0-9-]{1,63}+\.){1,8}[A-Za-z]{2,24}\b", re.ASCII).match(
             text, place + 1
         )
@@ -293,10 +301,9 @@ def _addresses(text: str, folded: bytes) -> Iterator[Finding]:
             yield place - name.end(), domain.end(), "[email]"
 
 
-def _numbers(text: str, folded: bytes) -> Iterator[Finding]:
+def _numbers(text: str, folded: str) -> Iterator[Finding]:
     reached = 0
-    stretch = _pattern(rb"0(?:[ ().-]{0,2}+0){8,}+")
-    for candidate in stretch.finditer(folded):
+    for candidate in _pattern(_DIGITS).finditer(folded):
         start, end = candidate.span()
         # An IBAN has letters before and among its digits.
         for match in _pattern(_NUMBER, re.ASCII).finditer(text, max(reached, start - 10), end + 24):

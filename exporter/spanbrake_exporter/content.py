@@ -65,12 +65,17 @@ class Scrubber:
 
     def json(self, value: object, limit: int = DEFAULT_LIMIT) -> Scrubbed:
         """Any value as scrubbed JSON text, shortened to ``limit`` characters in the same shape."""
-        if not self._extra and (text := _as_it_is(value, limit)) is not None:
-            return Scrubbed(text)
+        may_be_clean = not self._extra
+        if may_be_clean and (strings := strings_if_plain(value)) is not None:
+            if text := _as_it_is(value, strings, limit):  # as most values are
+                return Scrubbed(text)
+            may_be_clean = False
         for items, depth in _SHAPES:
             walk = Walk(items=items, depth=depth, parts=min(limit // 2, _MOST_PARTS), hide=True)
             try:
-                text = self._fit(walk.plain(value), walk.strings, limit)
+                plain = walk.plain(value)
+                text = _as_it_is(plain, walk.strings, limit) if may_be_clean else None
+                text = text or self._fit(plain, walk.strings, limit)
             except TooLarge:
                 continue
             except _ScrubberFailed:
@@ -81,10 +86,6 @@ class Scrubber:
 
     def _fit(self, plain: Any, strings: list[str], limit: int) -> str | None:
         """The JSON text of ``plain``, or None if cutting its strings cannot make it fit."""
-        if not self._extra and sum(map(len, strings)) <= limit and _are_clean(strings):
-            text = _dump(plain)
-            if len(text) <= limit:
-                return text
         # Scrubbing can shrink a string, so somewhat more is read than could fit.
         readable = max(_fair_length(list(map(len, strings)), 4 * limit), _SHORTEST_STRING)
         scrubbed = {string: self._scrub(string, readable) for string in set(strings)}
@@ -114,16 +115,28 @@ class Scrubber:
         return valid_text(text), unread
 
 
-def _as_it_is(value: object, limit: int) -> str | None:
-    """The JSON text of a value that needs no change at all, as most do, or else None."""
-    strings = strings_if_plain(value)
-    if strings is None or sum(map(len, strings)) > limit or find("\n".join(strings)):
+def _as_it_is(plain: object, strings: list[str], limit: int) -> str | None:
+    """The JSON text of a value with these strings, or None if it is too long or must change."""
+    size = sum(map(len, strings))
+    if size > limit:
+        return None
+    if size >= _LONG_STRING:
+        # Long strings come again: a system prompt with each run, a result in the next request.
+        if not all(_is_clean(string) for string in strings if len(string) >= _LONG_STRING):
+            return None
+        strings = [string for string in strings if len(string) < _LONG_STRING]
+    if find("\n".join(strings)):
         return None
     try:
-        text = _dump(value)
+        text = orjson.dumps(plain).decode()
     except orjson.JSONEncodeError:  # a lone surrogate, or an integer past 64 bits
         return None
     return text if len(text) <= limit else None
+
+
+@lru_cache(maxsize=16)
+def _is_clean(text: str) -> bool:
+    return not find(text)
 
 
 def to_text(value: object) -> str:
@@ -167,20 +180,6 @@ def valid_text(text: str) -> str:
         except UnicodeEncodeError:
             return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
-
-
-def _are_clean(strings: list[str]) -> bool:
-    # Long strings come again: a system prompt with each run, a result in the next request.
-    short = "\n".join([string for string in strings if len(string) < _LONG_STRING])
-    long = [string for string in strings if len(string) >= _LONG_STRING]
-    return _is_clean(short) and all(map(_is_still_clean, long))
-
-
-def _is_clean(text: str) -> bool:
-    return not find(text) and valid_text(text) is text
-
-
-_is_still_clean = lru_cache(maxsize=16)(_is_clean)
 
 
 def _dump(plain: object) -> str:

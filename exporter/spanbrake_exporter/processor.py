@@ -14,7 +14,7 @@ from spanbrake_exporter import attributes as attr
 from spanbrake_exporter._intake import Intake, time_left
 from spanbrake_exporter._records import Record, from_request
 from spanbrake_exporter.content import Scrubber
-from spanbrake_exporter.destinations import Destination, choose_destinations, configure
+from spanbrake_exporter.destinations import Destination, Langfuse, choose_destinations, configure
 from spanbrake_exporter.faults import report_fault, warn_once
 from spanbrake_exporter.settings import DESTINATION_NAMES, SPOOL_FILE, Settings
 
@@ -79,6 +79,7 @@ class DurableSpanProcessor(SpanProcessor):
         self.destinations = () if settings.disabled else tuple(configured)
         self._scrubber = scrubber or Scrubber()
         self._is_on = bool(self.destinations)
+        self._has_langfuse = any(isinstance(each, Langfuse) for each in self.destinations)
         # By process id, which also notices a fork that ran none of Python's hooks.
         self._intakes: dict[int, Intake] = {}
         self._made_in = os.getpid()
@@ -104,8 +105,7 @@ class DurableSpanProcessor(SpanProcessor):
             report_fault("note the start of a span")
 
     def _on_ending(self, span: Span) -> None:
-        intake = self._intakes.get(os.getpid())
-        if intake is None or intake.lineage is None or not self._is_on:
+        if not (self._has_langfuse and self._is_on and (intake := self._intakes.get(os.getpid()))):
             return
         # Asked for each span, since Langfuse's SDK may be set up at any time after this.
         if span.context.trace_flags.sampled and (projects := _langfuse_sdk.projects_for(span)):

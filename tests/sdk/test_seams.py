@@ -1,6 +1,6 @@
 """These fail when a private name that we rely on moves."""
 
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 
 from spanbrake.integrations.anthropic import install
@@ -16,6 +16,7 @@ def test_the_opentelemetry_names_are_where_we_look():
     provider = TracerProvider(span_limits=SpanLimits(max_span_attribute_length=77))
     assert value_length_limit(provider.get_tracer("t").start_span("s")) == 77
     assert "_set_tracer_provider" in trace.set_tracer_provider.__code__.co_names
+    assert "_set_meter_provider" in metrics.set_meter_provider.__code__.co_names
 
 
 def test_start_up_needs_no_network_and_names_what_an_sdk_lacks():

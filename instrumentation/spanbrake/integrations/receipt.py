@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
+
+import orjson
 
 from spanbrake.integrations.body import Body, parse_json
 from spanbrake.runtime.exchange import Reply, Request
@@ -104,16 +107,15 @@ def _response_of(result: Any) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """A copy of one of the SDK's models as JSON values. Four times as fast as ``to_dict()``."""
-    kind = type(value)
-    if kind is list:
-        return [as_json(item) for item in value]
-    if kind is not dict:
-        if not hasattr(kind, "__pydantic_fields__"):
-            return value
-        value = value.__dict__ | extra if (extra := value.__pydantic_extra__) else value.__dict__
-    return {
-        key: item if type(item) in (str, int) else as_json(item)
-        for key, item in value.items()
-        if item is not None or kind is dict
-    }
+    """A copy of one of the SDK's models as JSON values. Many times as fast as ``to_dict()``."""
+    try:
+        return orjson.loads(orjson.dumps(value, _fields_of))
+    except orjson.JSONEncodeError:  # a lone surrogate, or odd keys in what ``parse()`` made
+        return json.loads(json.dumps(value, default=_fields_of, skipkeys=True))
+
+
+def _fields_of(model: Any) -> Any:
+    """None for what is no model: the application's own objects, which nothing here reads."""
+    if not hasattr(type(model), "__pydantic_fields__"):
+        return None
+    return model.__dict__ | extra if (extra := model.__pydantic_extra__) else model.__dict__

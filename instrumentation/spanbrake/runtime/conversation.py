@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from spanbrake.guard.loops import LoopDetector
@@ -40,7 +40,8 @@ class Conversation:
     def __init__(self, number: int, detector: LoopDetector) -> None:
         self.number = number
         self.detector = detector
-        self.request: Request | None = None  # the last one, without its messages
+        self.form: Format | None = None  # None until the first request
+        self._model, self._system, self._tools = "", None, None  # of the last request
         # Only ever extended. Each request is a fresh copy, and keeping those slows the allocator.
         self.messages: list[Any] = []
         self.scrubbed: list[str] = []  # the JSON of the first messages, for full_history
@@ -56,18 +57,18 @@ class Conversation:
 
     def advance(self, request: Request, form: Format) -> tuple[int, Sequence[Any], list[str]]:
         """Take the next request: where its new messages begin, which they are, what changed."""
-        last, messages = self.request, request.messages
-        changed = [] if last is None else _changes(last, request, form)
+        messages = request.messages
+        changed = [] if self.form is None else self._changes(request, form)
         if request.continues is not None:
             offset = self.length + (self.reply is not None)
             new = messages
             self.messages = [*self.tail()[-2:], *messages]
             self.length = offset + len(messages)
             self._warned, self.scrubbed = {}, []
-            if last is not None:
-                request.system, request.tools = last.system, last.tools
+            if self.form is not None:
+                request.system, request.tools = self._system, self._tools
         else:
-            offset = self._shared(messages, form)
+            offset = self._shared(messages, form) if self.length else 0
             if offset < self.length:
                 changed.append("history")
                 self._warned, self.scrubbed, self.messages, offset = {}, [], [], 0
@@ -76,7 +77,8 @@ class Conversation:
             new = messages[offset:]
             self.messages += messages[len(self.messages) :]
             self.length = len(messages)
-        self.request = replace(request, messages=())
+        self.form, self._model = form, request.model
+        self._system, self._tools = request.system, request.tools
         return offset, new, changed
 
     def warn(self, index: int, call_id: str | None, text: str) -> None:
@@ -102,7 +104,7 @@ class Conversation:
         return [*self.messages[-3:], *reply][-3:]
 
     def summary(self) -> tuple[str, ...]:
-        form = self.request and self.request.format
+        form = self.form
         return tuple(_in_short(message, form) for message in self.tail()) if form else ()
 
     def is_continued_by(self, request: Request, form: Format) -> bool:
@@ -120,6 +122,16 @@ class Conversation:
             return False
         mine, theirs = self.messages[0], request.messages[0]
         return bool(mine == theirs) or form.means_the_same(mine, theirs)
+
+    def _changes(self, request: Request, form: Format) -> list[str]:
+        changed = ["model"] if self._model != request.model else []
+        if request.continues is None:
+            tools, system = request.tools, request.system
+            if self._tools != tools and not form.means_the_same(self._tools, tools):
+                changed.append("tools")
+            if self._system != system and not form.means_the_same(self._system, system):
+                changed.append("system")
+        return changed
 
     def _shared(self, messages: Sequence[Any], form: Format) -> int:
         known = self.messages
@@ -164,7 +176,7 @@ class Conversations:
         found = self.answered_by(request)
         if found is None:
             for found in reversed(self._recent):
-                if found.request is None or found.is_continued_by(request, form):
+                if found.form is None or found.is_continued_by(request, form):
                     break
             else:
                 return self._start()
@@ -236,16 +248,6 @@ def _equal(first: object, second: object) -> bool:
         return bool(first == second)
     except Exception:  # an array among the arguments has no truth value
         return False
-
-
-def _changes(last: Request, request: Request, form: Format) -> list[str]:
-    changed = ["model"] if last.model != request.model else []
-    if request.continues is None:
-        if last.tools != request.tools and not form.means_the_same(last.tools, request.tools):
-            changed.append("tools")
-        if last.system != request.system and not form.means_the_same(last.system, request.system):
-            changed.append("system")
-    return changed
 
 
 def _in_short(message: Any, form: Format) -> str:

@@ -55,7 +55,7 @@ class Format(Protocol):
         """A copy with the warning after one tool's result, or at the end if no id is given."""
 
     def to_genai(self, message: Any) -> dict[str, Any]:
-        """The message as the GenAI conventions write it: a role and parts."""
+        """A new dictionary with the message as the GenAI conventions write it: role and parts."""
 
     def system_to_genai(self, system: Any) -> list[Any]: ...
 

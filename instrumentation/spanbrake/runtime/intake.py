@@ -39,7 +39,7 @@ class Intake:
 def take_in(run: RunState, request: Request, form: Format) -> Intake:
     with run.lock:
         conversation = run.conversations.find(request, form)
-        is_first = conversation.request is None
+        is_first = conversation.form is None
         offset, new, changed = conversation.advance(request, form)
         conversation.is_waiting = True
     intake = Intake(conversation, offset, new, changed, is_first, conversation.scrubbed)

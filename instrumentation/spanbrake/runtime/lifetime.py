@@ -12,7 +12,7 @@ from opentelemetry.context import Context
 
 from spanbrake.guard.budget import Limits
 from spanbrake.guard.failures import FailureRecord, Stopped, describe_error
-from spanbrake.runtime import hooks, pause, place, state
+from spanbrake.runtime import hooks, pause, place
 from spanbrake.runtime.handoffs import Handoffs
 from spanbrake.runtime.run import Rules, RunState
 from spanbrake.runtime.steps import Steps, off_loop
@@ -36,8 +36,6 @@ class Lifetime:
     ) -> None:
         hooks.install()
         self._identity = identity
-        if parent is None:
-            state.current.look_for_providers()
         self.run = RunState(identity.name, parent, rules, limits, identity.resume)
         self.run.is_resumed = identity.resume is not None
         self._started = monotonic()
@@ -165,7 +163,6 @@ class Lifetime:
         ):
             if value:
                 marks[key] = value
-        run.span.set_attributes(marks)
         # A stop before a model call has no span of its own to hold its content.
         is_own = self._is_own_failure or (
             record is not None
@@ -173,12 +170,10 @@ class Lifetime:
             and record.agent == run.name
             and (record.tool is None or record.tool.startswith("agent:"))
         )
-        if record is not None:
-            run.recorder.add_failure(run.span, record, content=is_own)
-        if run.recorder.wants_content(failed=False):
-            self._write_content()
+        content = self._content() if run.recorder.wants_content(failed=False) else None
+        run.recorder.write(run.span, marks, content, record, is_cause=is_own)
 
-    def _write_content(self) -> None:
+    def _content(self) -> mark.Marks:
         run, goal = self.run, self._identity.goal
         content: mark.Marks = {}
         if goal is None and run.opening is not None and run.opening_format is not None:
@@ -188,7 +183,7 @@ class Lifetime:
         if run.output is not None:
             answer = {**_message("assistant", run.output), "finish_reason": "stop"}
             content[attr.OUTPUT_MESSAGES] = [answer]
-        run.recorder.add_content(run.span, content)
+        return content
 
     def _links_to_first_trace(self) -> list[trace.Link]:
         run = self.run

@@ -67,7 +67,7 @@ def record_model_call(
 def _write(call: ModelCall, reply: Reply, cost: Cost | None, record: FailureRecord | None) -> None:
     span, intake, recorder = call.span, call.intake, call.run.recorder
     marks = _reply_marks(reply, cost, call.outcome)
-    is_whole = True
+    content = None
     if intake is not None:
         marks.update(intake.marks)
         # A span that is a trace to itself cannot lean on the ones before it.
@@ -76,14 +76,12 @@ def _write(call: ModelCall, reply: Reply, cost: Cost | None, record: FailureReco
         intake.conversation.trace_id = trace_id
         if intake.offset and (not is_whole or call.request.continues is not None):
             marks[attr.INPUT_OFFSET] = intake.offset
-    span.set_attributes(marks)
-    if record is not None:
-        recorder.add_failure(span, record)
-    elif intake is not None and intake.failure is not None:
-        span.set_attributes(failure_marks(intake.failure))
-        recorder.add_failure_content(span, intake.failure)
-    if intake is not None and recorder.wants_content(failed=record is not None):
-        recorder.add_content(span, _content(call, intake, reply, is_whole))
+        if record is None and intake.failure is not None:
+            marks.update(failure_marks(intake.failure))
+            recorder.add_failure_content(span, intake.failure)
+        if recorder.wants_content(failed=record is not None):
+            content = _content(call, intake, reply, is_whole)
+    recorder.write(span, marks, content, record)
 
 
 def _reply_marks(reply: Reply, cost: Cost | None, outcome: str | None) -> Marks:
@@ -106,27 +104,25 @@ def _reply_marks(reply: Reply, cost: Cost | None, outcome: str | None) -> Marks:
     return marks
 
 
-def _add_history(call: ModelCall, intake: Intake, form: Format) -> bool:
+def _history(call: ModelCall, intake: Intake, form: Format) -> str | None:
     """Each message is scrubbed once, however many requests carry it."""
     recorder, messages, known = call.run.recorder, call.request.messages, len(intake.scrubbed)
     limit = recorder.limit(call.span)
     new = [recorder.scrubber.json(form.to_genai(message), limit) for message in messages[known:]]
     intake.scrubbed[known : known + len(new)] = new
-    return recorder.add_history(call.span, intake.scrubbed[: len(messages)])
+    return recorder.history(call.span, intake.scrubbed[: len(messages)])
 
 
 def _content(call: ModelCall, intake: Intake, reply: Reply, is_whole: bool) -> Marks:
     request, form = call.request, call.request.format
     assert form is not None
     messages = request.messages if is_whole else intake.new
-    content: Marks = {}
-    if not (call.run.recorder.full_history and _add_history(call, intake, form)):
-        content[attr.INPUT_MESSAGES] = [form.to_genai(message) for message in messages]
+    history = _history(call, intake, form) if call.run.recorder.full_history else None
+    content: Marks = {attr.INPUT_MESSAGES: history or list(map(form.to_genai, messages))}
     if reply.message is not None:
         answer = form.to_genai(reply.message)
-        content[attr.OUTPUT_MESSAGES] = [
-            {**answer, "finish_reason": reply.finish_reason or "error"}
-        ]
+        answer["finish_reason"] = reply.finish_reason or "error"
+        content[attr.OUTPUT_MESSAGES] = [answer]
     if request.system and (is_whole or "system" in intake.changed):
         content[attr.SYSTEM_INSTRUCTIONS] = form.system_to_genai(request.system)
     if request.tools and (is_whole or "tools" in intake.changed):

@@ -100,6 +100,8 @@ class RunState:
         self.parent = parent
         self.rules = rules
         self.setup = setup = state.current
+        if setup.must_look:
+            state.look_for_providers()
         self.recorder = setup.recorder
         self.session = session = current_session()
         self.ledger = ledger = Ledger(f"The agent {name}", limits)
@@ -115,12 +117,12 @@ class RunState:
             self.limited = ((ledger, not rules.observe),)
         shared = session and session.ledger
         if parent is None:
-            self._root: RunState | None = None
+            self._above: tuple[RunState, ...] = ()
             self.lock: threading.RLock = budget_lock if shared else threading.RLock()
             self.id: str | None = id or (None if name is None else os.urandom(8).hex())
             self.salt: bytes = b""
         else:
-            self._root = parent.root
+            self._above = parent.lineage()
             self.lock, self.id = parent.lock, parent.id
             self.labels.update(parent.labels)
             self.ledgers += parent.ledgers
@@ -145,7 +147,7 @@ class RunState:
 
     @property
     def root(self) -> RunState:
-        return self._root or self
+        return self._above[-1] if self._above else self
 
     def open_span(self, kind: Kind, name: str | None = None) -> trace.Span | None:
         """The span that another library has open for the call that is about to start."""
@@ -154,8 +156,9 @@ class RunState:
             return None
         return open_span_of(kind, name)
 
-    def lineage(self) -> list[RunState]:
-        return [self] if self.parent is None else [self, *self.parent.lineage()]
+    def lineage(self) -> tuple[RunState, ...]:
+        """This run and those that it is part of, from the inside out."""
+        return (self, *self._above)
 
     def fingerprint(self, data: bytes) -> str:
         """Equal for equal data within one run, and of no use for guessing the data."""
@@ -365,7 +368,6 @@ def run_for_call(request: Request | None = None) -> RunState:
         if last.conversations.answered_by(request) if request else last.conversations.asked:
             last.trace_id = trace_id
             return last
-    state.current.look_for_providers()
     run = RunState(None, None, _AMBIENT_RULES)
     run.trace_id = trace_id
     current_scope.set(run)  # it goes with the task, or when the next one takes its place

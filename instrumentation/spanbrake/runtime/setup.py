@@ -95,9 +95,11 @@ def instrument(
         if not settings.disabled:
             recorder.metrics = Metrics(meter_provider, _count_drops)
             setup.pipeline = Pipeline(tracer_provider, settings, recorder)
+            setup.must_look = not state.watch_providers()
             # Exit handlers run last first, so this comes before the exporters' flush.
             atexit.register(_end_open_spans)
         state.current, _arguments = setup, arguments
+        state.look_for_providers()  # another thread may have set one meanwhile
         if approvals is not None or home is not None:
             _share_approvals(setup)
     hooks.install()

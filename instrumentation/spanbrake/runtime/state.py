@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from opentelemetry.context import Context
 
 from spanbrake.guard.classify import Rule
 from spanbrake.tracing.recorder import Recorder
+from spanbrake.tracing.sdk import watch_global_providers
 from spanbrake_exporter.faults import is_on, report_fault
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class Setup:
     approvals: Approvals | None = None
     failure_rules: Sequence[Rule] = ()
     baggage: Sequence[str] = ()
+    must_look: bool = False
 
     def start_span(
         self,
@@ -47,14 +50,22 @@ class Setup:
                 report_fault("start a span")
         return trace.INVALID_SPAN
 
-    def look_for_providers(self) -> None:
-        if self.pipeline is not None:
-            self.pipeline.look_for_provider()
-        if self.recorder.metrics is not None:
-            self.recorder.metrics.look_for_provider()
-
 
 current = Setup()
+
+
+@cache
+def watch_providers() -> bool:
+    """Have each set-up join the providers that the application sets after it. False if
+    OpenTelemetry cannot be made to tell, so that each run has to look as it starts."""
+    return watch_global_providers(look_for_providers)
+
+
+def look_for_providers() -> None:
+    if current.pipeline is not None:
+        current.pipeline.look_for_provider()
+    if current.recorder.metrics is not None:
+        current.recorder.metrics.look_for_provider()
 
 
 def operator_forbids_stops() -> bool:

@@ -72,15 +72,12 @@ def _write(call: ToolCall) -> None:
         marks[attr.TOOL_CPU_SECONDS] = call.cpu_seconds
     if call.outcome is not None:
         marks[attr.OUTCOME] = call.outcome
-    span.set_attributes(marks)
-    recorder = run.recorder
     # A stop is content only on the call that caused it.
     is_own = record is not None and record.tool == call.name and record.agent == run.name
-    if record is not None:
-        recorder.add_failure(span, record, content=is_own)
-    if recorder.wants_content(failed=is_own):
+    content = None
+    if run.recorder.wants_content(failed=is_own):
         content = {attr.TOOL_ARGUMENTS: call.arguments}
         # An inferred call's result is exported once, in the request that brought it.
         if call.has_result and (not call.is_inferred or is_own):
             content[attr.TOOL_RESULT] = call.value
-        recorder.add_content(span, content)
+    run.recorder.write(span, marks, content, record, is_cause=is_own)

@@ -71,7 +71,7 @@ class Metrics:
         )
 
     def look_for_provider(self) -> None:
-        """Called as each run starts: the application may set its provider after our set-up."""
+        """The application may set its provider after our set-up."""
         if self._stand_in is not None and metrics.get_meter_provider() is not self._stand_in:
             self._stand_in, self.on = None, True
 

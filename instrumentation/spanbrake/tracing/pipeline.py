@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -16,7 +15,6 @@ from opentelemetry.sdk.trace import TracerProvider
 from spanbrake.tracing.marks import Marks
 from spanbrake.tracing.recorder import Recorder
 from spanbrake.tracing.scope import SCOPE_NAME
-from spanbrake.tracing.sdk import watch_global_provider
 from spanbrake_exporter import DurableSpanProcessor, choose_destinations
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import report_fault, warn_once
@@ -44,7 +42,6 @@ class Pipeline:
         self._lock = threading.Lock()
         self._joined: trace.TracerProvider | None = None
         self._exporters: list[DurableSpanProcessor] = []
-        self._unwatch: Callable[[], None] = lambda: None
         self._private_is_used = False
         if settings.content_destinations is not None:
             recorder.attach = self._attach
@@ -53,7 +50,6 @@ class Pipeline:
             self._join(provider)
         else:
             self._run_private()
-            self._unwatch = watch_global_provider(self.look_for_provider)
 
     @property
     def is_shared(self) -> bool:
@@ -88,7 +84,6 @@ class Pipeline:
 
     def shutdown(self) -> None:
         """Send what is left and fall silent. The application's provider stays in service."""
-        self._unwatch()
         if isinstance(self._joined, TracerProvider):
             _processors[self._joined].use(None)
         for exporter in self._exporters:

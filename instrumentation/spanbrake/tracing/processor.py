@@ -271,8 +271,6 @@ def _thrown(span: Span, field: str) -> str:
 
 
 def _measure(recorder: Recorder, span: Span, step: Step, marks: Marks) -> None:
-    if recorder.metrics is not None:
-        recorder.metrics.look_for_provider()
     if (meters := recorder.meters) is None:
         return
     seconds = ((span.end_time or 0) - (span.start_time or 0)) / 1e9

@@ -63,29 +63,48 @@ class Recorder:
         text = self.scrubber.json(value, _METADATA_LIMIT)
         return json.loads(text) if text.startswith('"') else text
 
-    def add_content(self, span: Span, values: Marks) -> None:
-        """Scrub values and write them as JSON. The caller has checked the capture level."""
-        limit = self.limit(span)
-        self._write(span, {key: self.scrubber.json(value, limit) for key, value in values.items()})
+    def write(
+        self,
+        span: Span,
+        marks: Marks,
+        content: Marks | None = None,
+        failure: FailureRecord | None = None,
+        *,
+        is_cause: bool = True,
+    ) -> None:
+        """Write how a step ended. Under a tight limit on attributes, content is the first to go.
 
-    def add_history(self, span: Span, messages: list[str]) -> bool:
-        """Write messages that are scrubbed JSON already. False if they are too long for that."""
+        ``content`` is scrubbed here, once the caller has checked the capture level. The content of
+        ``failure`` goes only on the span that ``is_cause`` of it.
+        """
+        if failure is not None:
+            marks[attr.ERROR_TYPE] = failure.error_type
+            marks.update(mark.failure_marks(failure))
+            span.set_status(Status(StatusCode.ERROR, failure.reason))
+        private = marks if self.attach is None else {}
+        if failure is not None and is_cause and self.capture != "off":
+            private.update(mark.failure_content(failure, self.scrubber, self.limit(span)))
+        if content:
+            limit = self.limit(span)
+            for key, value in content.items():
+                is_ready = type(value) is Scrubbed
+                private[key] = value if is_ready else self.scrubber.json(value, limit)
+        span.set_attributes(marks)
+        if private and self.attach is not None:
+            self.attach(span, private)
+
+    def history(self, span: Span, messages: list[str]) -> Scrubbed | None:
+        """Messages that are scrubbed JSON already, as content. None if they are too long."""
         size = sum(map(len, messages)) + len(messages) + 2
         if size > min(value_length_limit(span) or HISTORY_LIMIT, HISTORY_LIMIT):
-            return False
-        self._write(span, {attr.INPUT_MESSAGES: Scrubbed(f"[{','.join(messages)}]")})
-        return True
-
-    def add_failure(self, span: Span, record: FailureRecord, *, content: bool = True) -> None:
-        """Mark a span as failed, with as much of the record as the capture level allows."""
-        span.set_attributes({attr.ERROR_TYPE: record.error_type, **mark.failure_marks(record)})
-        span.set_status(Status(StatusCode.ERROR, record.reason))
-        if content:
-            self.add_failure_content(span, record)
+            return None
+        return Scrubbed(f"[{','.join(messages)}]")
 
     def add_failure_content(self, span: Span, record: FailureRecord) -> None:
+        """For a span whose status is not ours to set."""
         if self.capture != "off":
-            self._write(span, mark.failure_content(record, self.scrubber, self.limit(span)))
+            content = mark.failure_content(record, self.scrubber, self.limit(span))
+            span.set_attributes(content) if self.attach is None else self.attach(span, content)
 
     def announce(
         self, record: FailureRecord, callback: Callable[[FailureRecord], object] | None = None
@@ -104,9 +123,3 @@ class Recorder:
                 report_fault("call on_failure")
             finally:
                 _in_callback.reset(token)
-
-    def _write(self, span: Span, content: Marks) -> None:
-        if self.attach is None:
-            span.set_attributes(content)
-        else:
-            self.attach(span, content)

@@ -5,7 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from opentelemetry import trace
+from opentelemetry import metrics, trace
+
+_SETTERS = (
+    (trace, "_set_tracer_provider"),
+    (getattr(metrics, "_internal", None), "_set_meter_provider"),
+)
 
 
 def value_length_limit(span: trace.Span) -> int | None:
@@ -13,24 +18,23 @@ def value_length_limit(span: trace.Span) -> int | None:
     return getattr(getattr(span, "_limits", None), "max_span_attribute_length", None)
 
 
-def watch_global_provider(callback: Callable[[], None]) -> Callable[[], None]:
-    """Call back whenever the application sets the global provider. Returns the undoing.
+def watch_global_providers(callback: Callable[[], None]) -> bool:
+    """From now on, call back whenever the application sets a global provider.
 
     OpenTelemetry announces this to nobody, and spans that only other libraries make would
-    otherwise never give us the occasion to look.
+    otherwise never give us the occasion to look. False if this version cannot be watched.
     """
-    original = getattr(trace, "_set_tracer_provider", None)
-    if original is None:
-        return lambda: None
+    if not all(hasattr(module, name) for module, name in _SETTERS):
+        return False
+    for module, name in _SETTERS:
+        setattr(module, name, _followed_by(getattr(module, name), callback))
+    return True
 
-    @functools.wraps(original)
+
+def _followed_by(setter: Callable[..., None], callback: Callable[[], None]) -> Callable[..., None]:
+    @functools.wraps(setter)
     def set_and_tell(*args: object, **kwargs: object) -> None:
-        original(*args, **kwargs)
+        setter(*args, **kwargs)
         callback()
 
-    def undo() -> None:
-        if trace._set_tracer_provider is set_and_tell:
-            trace._set_tracer_provider = original
-
-    trace._set_tracer_provider = set_and_tell
-    return undo
+    return set_and_tell

@@ -26,25 +26,31 @@ def read_reply(message: Mapping[str, Any]) -> Reply:
 
 
 class MessagesFormat:
+    # These three run several times a turn, and a loop is quicker than a comprehension.
+
     def tool_uses(self, message: Any) -> Sequence[ToolUse]:
-        return [
-            ToolUse(block["id"], block["name"], block.get("input"))
-            for block in _blocks(message)
-            if block.get("type") == "tool_use"
-        ]
+        uses = []
+        for block in _blocks(message):
+            if type(block) is dict and block.get("type") == "tool_use":
+                uses.append(ToolUse(block["id"], block["name"], block.get("input")))
+        return uses
 
     def tool_results(self, message: Any) -> Sequence[ToolResult]:
-        return [
-            ToolResult(block["tool_use_id"], block.get("content", ""), bool(block.get("is_error")))
-            for block in _blocks(message)
-            if block.get("type") == "tool_result"
-        ]
+        results = []
+        for block in _blocks(message):
+            if type(block) is dict and block.get("type") == "tool_result":
+                content, is_error = block.get("content", ""), bool(block.get("is_error"))
+                results.append(ToolResult(block["tool_use_id"], content, is_error))
+        return results
 
     def text(self, message: Any) -> str:
-        content = message.get("content")
-        if isinstance(content, str):
+        if isinstance(content := message.get("content"), str):
             return content
-        return "".join([b.get("text") or "" for b in _blocks(message) if b.get("type") == "text"])
+        text = ""
+        for block in _blocks(message):
+            if type(block) is dict and block.get("type") == "text":
+                text += block.get("text") or ""
+        return text
 
     def is_human(self, message: Any) -> bool:
         return bool(message.get("role") == "user" and not self.tool_results(message))
@@ -67,7 +73,7 @@ class MessagesFormat:
     def system_to_genai(self, system: Any) -> list[Any]:
         if isinstance(system, str):
             return [{"type": "text", "content": system}]
-        return [_part(block) for block in system or () if isinstance(block, Mapping)]
+        return [_part(block) for block in system or () if hasattr(block, "get")]
 
     def tools_to_genai(self, tools: Any) -> list[Any]:
         return [
@@ -87,8 +93,7 @@ FORMAT = MessagesFormat()
 
 
 def _blocks(message: Any) -> Sequence[Any]:
-    content = message.get("content")
-    return [block for block in content if type(block) is dict] if type(content) is list else ()
+    return content if type(content := message.get("content")) is list else ()
 
 
 def _plain(value: Any) -> Any:

@@ -40,9 +40,9 @@ class _Note:
         if outcome != "completed":
             self.span.set_attribute(attr.OUTCOME, outcome)
         if record is not None:
-            recorder.add_failure(self.span, record)
+            recorder.write(self.span, {}, failure=record)
         if recorder.wants_content(failed=record is not None) and self.span.is_recording():
-            recorder.add_content(self.span, self._content)
+            recorder.write(self.span, {}, self._content)
         self.span.end()
 
 
