@@ -13,7 +13,7 @@ from spanbrake_exporter._lineage import Lineage
 from spanbrake_exporter._process import no_fork
 from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.destinations import Destination, Langfuse
-from spanbrake_exporter.faults import report_fault
+from spanbrake_exporter.faults import report_fault, warn_once
 from spanbrake_exporter.settings import Settings
 
 if TYPE_CHECKING:
@@ -66,7 +66,11 @@ class Intake:
             self._jobs.put(None)
 
     def open_run(self, span_id: int, span: "ReadableSpan") -> None:
-        _make_room(self.open_runs, _MOST_OPEN_RUNS)
+        if _make_room(self.open_runs, _MOST_OPEN_RUNS):
+            warn_once(
+                f"More than {_MOST_OPEN_RUNS:,} runs are open. Should the process die, the oldest "
+                "will not show as interrupted. Is an agent scope entered and never left?"
+            )
         self.open_runs[span_id] = span
 
     def attach(self, span_id: int, attributes: Mapping[str, Any]) -> None:
@@ -127,8 +131,10 @@ def time_left(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
 
 
-def _make_room(entries: dict[int, Any], most: int) -> None:
+def _make_room(entries: dict[int, Any], most: int) -> bool:
     """Forget the oldest quarter at once, which keeps the cost for each entry constant."""
-    if len(entries) >= most:
-        for key in list(entries)[: most // 4]:
-            entries.pop(key, None)
+    if len(entries) < most:
+        return False
+    for key in list(entries)[: most // 4]:
+        entries.pop(key, None)
+    return True

@@ -1,7 +1,7 @@
 """Makes captured content safe to export: scrubbed, bounded, and valid as text and as JSON."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -65,24 +65,33 @@ class Scrubber:
 
     def json(self, value: object, limit: int = DEFAULT_LIMIT) -> Scrubbed:
         """Any value as scrubbed JSON text, shortened to ``limit`` characters in the same shape."""
-        may_be_clean = not self._extra
-        if may_be_clean and (strings := strings_if_plain(value)) is not None:
-            if text := _as_it_is(value, strings, limit):  # as most values are
-                return Scrubbed(text)
-            may_be_clean = False
+        return self.json_each({"": value}, limit)[""]
+
+    def json_each(self, values: Mapping[str, object], limit: int) -> dict[str, Scrubbed]:
+        """``json`` of each value. Most need no change, and one look at them all is quicker."""
+        strings = None if self._extra else strings_if_plain(list(values.values()))
+        are_clean = strings is not None and _are_clean(strings, limit)
+        texts = {}
+        for key, value in values.items():
+            text = _dump_within(value, limit) if are_clean else None
+            texts[key] = Scrubbed(text or self._thoroughly(value, limit))
+        return texts
+
+    def _thoroughly(self, value: object, limit: int) -> str:
         for items, depth in _SHAPES:
             walk = Walk(items=items, depth=depth, parts=min(limit // 2, _MOST_PARTS), hide=True)
             try:
                 plain = walk.plain(value)
-                text = _as_it_is(plain, walk.strings, limit) if may_be_clean else None
+                is_clean = not self._extra and _are_clean(walk.strings, limit)
+                text = _dump_within(plain, limit) if is_clean else None
                 text = text or self._fit(plain, walk.strings, limit)
             except TooLarge:
                 continue
             except _ScrubberFailed:
-                return Scrubbed(_dump(WITHHELD))
+                return _dump(WITHHELD)
             if text is not None:
-                return Scrubbed(text)
-        return Scrubbed('"[shortened]"' if limit >= 13 else "0")
+                return text
+        return '"[shortened]"' if limit >= 13 else "0"
 
     def _fit(self, plain: Any, strings: list[str], limit: int) -> str | None:
         """The JSON text of ``plain``, or None if cutting its strings cannot make it fit."""
@@ -115,18 +124,20 @@ class Scrubber:
         return valid_text(text), unread
 
 
-def _as_it_is(plain: object, strings: list[str], limit: int) -> str | None:
-    """The JSON text of a value with these strings, or None if it is too long or must change."""
+def _are_clean(strings: list[str], limit: int) -> bool:
+    """Whether the strings can stay as they are, with nothing to scrub and no need to shorten."""
     size = sum(map(len, strings))
     if size > limit:
-        return None
+        return False
     if size >= _LONG_STRING:
         # Long strings come again: a system prompt with each run, a result in the next request.
         if not all(_is_clean(string) for string in strings if len(string) >= _LONG_STRING):
-            return None
+            return False
         strings = [string for string in strings if len(string) < _LONG_STRING]
-    if find("\n".join(strings)):
-        return None
+    return not find("\n".join(strings))
+
+
+def _dump_within(plain: object, limit: int) -> str | None:
     try:
         text = orjson.dumps(plain).decode()
     except orjson.JSONEncodeError:  # a lone surrogate, or an integer past 64 bits

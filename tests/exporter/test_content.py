@@ -238,6 +238,12 @@ _VALUES = st.recursive(
 )
 
 
+@given(_VALUES, _VALUES)
+def test_values_scrubbed_together_come_out_as_they_do_alone(first, second):
+    together = scrubber.json_each({"a": first, "b": second}, 200)
+    assert together == {"a": scrubber.json(first, 200), "b": scrubber.json(second, 200)}
+
+
 @given(_VALUES)
 def test_a_scrubber_that_changes_nothing_makes_no_difference(value):
     # With one, every value takes the thorough path.

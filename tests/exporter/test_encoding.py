@@ -83,6 +83,34 @@ def test_what_arrives_is_what_the_stock_encoder_gives(export, receiver):
     check()
 
 
+def test_spans_with_the_same_keys_keep_their_own_values(export, backend):
+    sender = export(Otlp(backend.url), flush_interval=600)
+
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+    @given(spans, st.lists(st.tuples(values, values), min_size=2, max_size=5))
+    def check(like, rows):
+        backend.requests.clear()
+        batch = [
+            ReadableSpan(
+                str(number),
+                like.context,
+                resource=like.resource,
+                attributes={"x": x, "y": y},
+                start_time=1,
+                end_time=2,
+                instrumentation_scope=like.instrumentation_scope,
+            )
+            for number, (x, y) in enumerate(rows)
+        ]
+        for span in batch:
+            sender.processor.on_end(span)
+        assert sender.flush()
+        arrived = flatten(*(request.message for request in backend.requests))
+        assert arrived == flatten(encode_spans(batch))
+
+    check()
+
+
 def test_bad_values_are_mended_and_the_whole_batch_arrives(export, backend):
     sender = export(Otlp(backend.url), capture="all", resource=Resource({"host": "h\udc80"}))
     odd = {"ru": "привет", "ja": "こんにちは\ud800", "key\udfff": ("a\ud800",), "big": 2**70}

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
-import threading
-from contextvars import ContextVar
 from time import monotonic, time_ns
 from typing import ClassVar
 
 from opentelemetry import trace
 
-from spanbrake.guard.budget import Hold, Spent
+from spanbrake.guard.budget import Hold
 from spanbrake.guard.classify import Diagnosis
 from spanbrake.guard.failures import FailureRecord, describe_error
 from spanbrake.guard.recovery import Setback
-from spanbrake.runtime.conversation import Asked
+from spanbrake.runtime import reservations
+from spanbrake.runtime.conversation import Asked, Conversation
 from spanbrake.runtime.exchange import Reply, Request
-from spanbrake.runtime.intake import Intake, size_of, take_in
+from spanbrake.runtime.intake import Intake, take_in
 from spanbrake.runtime.model_span import record_model_call, start_model_span
 from spanbrake.runtime.recover import recover, settle_overdue
 from spanbrake.runtime.run import run_for_call
-from spanbrake.runtime.steps import Steps, off_loop, sleep
+from spanbrake.runtime.steps import Steps, current_task, off_loop
 from spanbrake.tracing import marks as mark
 from spanbrake.tracing.prices import Cost
-from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import report_fault
-
-_LONGEST_WAIT_FOR_BUDGET = 600.0  # the SDKs' own timeout for a request
-_LONGEST_WAIT_FOR_A_PARENT = 1.0
-_UNSTATED_MAX_TOKENS = 32_000
-
-# The keys of the holds that this code, or the code that started its task or thread, has taken.
-_inherited: ContextVar[frozenset[object]] = ContextVar("spanbrake.holds", default=frozenset())
 
 
 class ModelCall:
@@ -61,7 +51,7 @@ class ModelCall:
     def admit(self) -> Steps[None]:
         # Before the SDK starts its span, the current one may be another library's for this call.
         self.outer_span = self.run.open_span("model")
-        if self.request.is_async and not ModelCall._has_prices and _current_task() is not None:
+        if self.request.is_async and not ModelCall._has_prices and current_task() is not None:
             # Reading the price list takes a fifth of a second, which an event loop cannot spare.
             ModelCall._has_prices = True
             yield off_loop(
@@ -81,7 +71,8 @@ class ModelCall:
             if run.overdue is not None or run.parent is not None:
                 yield from settle_overdue(run)
             if run.limited and reserve:
-                yield from self._reserve()
+                held = reservations.reserve(run, self.request, self._conversation)
+                self._hold, self.turn = yield from held
             elif run.limited and (spent := run.check_budget(model_call=True)):
                 run.halt_for_budget(spent)
             if run.root.stop is not None:
@@ -117,7 +108,7 @@ class ModelCall:
     @property
     def recovers(self) -> bool:
         """Whether retries are ours to make. The SDK must then make none: there is one cap."""
-        can_wait = not self.request.is_async or _current_task() is not None  # not under trio
+        can_wait = not self.request.is_async or current_task() is not None  # not under trio
         return self.run.rules.recovery is not None and can_wait
 
     def recover(
@@ -137,7 +128,9 @@ class ModelCall:
             tool=None,
             attempt=self._attempt,
             can_retry=is_retryable is not False or diagnosis.type != "transient",
-            has_fallback=fallback not in (None, self.model) and self._may_use(fallback),
+            has_fallback=fallback is not None
+            and fallback != self.model
+            and reservations.can_price(run, self.request.provider, fallback),
             retry_after=diagnosis.retry_after,
             max_retries=max_retries,
             error=error,
@@ -177,91 +170,24 @@ class ModelCall:
             self._release()
             if self.owns_span:
                 self.span.end(self.end_time)
-            self._leave_run()
+            self.run.close_call()
 
-    def _reserve(self) -> Steps[None]:
-        """Wait while the calls in flight could use up the budget: they seldom do."""
-        run, request = self.run, self.request
-        unpriced = (
-            None if request.model_is_alias or self._is_priced(request.model) else request.model
-        )
-        hold = Hold(self._most, threading.get_ident(), _current_task())
-        inherited, began, delay = _inherited.get(), monotonic(), 0.002
-        while run.root.stop is None:
-            waited = monotonic() - began
-            with run.lock:
-                spent = run.check_budget(model_call=True, unpriced_model=unpriced)
-                full = [ledger for ledger, hard in run.limited if hard and ledger.is_reserved()]
-                ahead = {other for ledger in full for other in ledger.holds}
-                is_stuck = all(_waits_on(hold, other, request.is_async) for other in ahead)
-                # A stream that this very code holds open cannot end while we wait, and perhaps
-                # nor can one that the code which started us holds. One is let pass, since a tool
-                # may call a model in the middle of a reply.
-                may_be_stuck = waited > _LONGEST_WAIT_FOR_A_PARENT and all(
-                    other.key in inherited for other in ahead
-                )
-                if spent is None and len(ahead) <= 1 and (is_stuck or may_be_stuck):
-                    self._take(hold, inherited)
-                    return
-            if spent is None and (is_stuck or waited > _LONGEST_WAIT_FOR_BUDGET):
-                spent = Spent("reserved", "Replies that are still unread could use up the budget.")
-            if spent is not None:
-                run.halt_for_budget(spent, conversation=self.intake and self.intake.conversation)
-            else:
-                yield sleep(delay := min(delay * 2, 0.1))
-
-    def _take(self, hold: Hold, inherited: frozenset[object]) -> None:
-        self._hold, self.turn = hold, self.run.count_turn()
-        keys = {hold.key}
-        for ledger, _ in self.run.limited:
-            keys.update(other.key for other in ledger.holds if other.key in inherited)
-            ledger.holds += (hold,)
-        _inherited.set(frozenset(keys))
-
-    def _is_priced(self, model: str) -> bool:
-        run = self.run
-        if all(ledger.limits and ledger.limits.budget_usd is None for ledger, _ in run.limited):
-            return True  # nothing depends on it
-        return run.recorder.prices.knows(self.request.provider, model)
-
-    def _may_use(self, model: str | None) -> bool:
-        return model is not None and self._is_priced(model)
-
-    def _most(self) -> tuple[float, int]:
-        request = self.request
-        # A token is seldom under three bytes. The margin covers the prompt that tools add.
-        tokens_in = size_of([request.system, request.tools, list(request.messages)]) // 2 + 1000
-        if request.continues is not None and self.intake is not None:
-            tokens_in += self.intake.conversation.context_tokens
-        usage = Usage(tokens_in, request.max_tokens or _UNSTATED_MAX_TOKENS, 0, tokens_in)
-        cost = self.run.recorder.prices.cost(request.provider, request.model, usage)
-        return 0.0 if cost is None else cost.total, usage.input + usage.output
+    @property
+    def _conversation(self) -> Conversation | None:
+        return None if self.intake is None else self.intake.conversation
 
     def _release(self) -> None:
-        hold, self._hold = self._hold, None
         if self.intake is not None:
             self.intake.conversation.is_waiting = False
-        if hold is not None:
-            with self.run.lock:
-                for ledger, _ in self.run.limited:
-                    ledger.holds = tuple(other for other in ledger.holds if other is not hold)
+        if self._hold is not None:
+            hold, self._hold = self._hold, None
+            reservations.release(self.run, hold)
 
     def _enter_run(self) -> None:
         run = self.run
-        self.turn = self.turn or run.count_turn()
         run.provider = self.request.provider
-        with run.lock:
-            for owner in run.lineage():
-                owner.open_calls += 1
-
-    def _leave_run(self) -> None:
-        for owner in self.run.lineage():
-            with owner.lock:
-                owner.open_calls -= 1
-                finish = None if owner.open_calls else owner.when_idle
-                owner.when_idle = owner.when_idle if finish is None else None
-            if finish is not None:
-                finish()
+        self.turn = self.turn or run.count_turn()
+        run.open_call()
 
     def _account(self, reply: Reply) -> Cost | None:
         run, provider, usage = self.run, self.request.provider, reply.usage
@@ -312,18 +238,5 @@ class ModelCall:
         return self._failure[1]
 
     def _fail(self, kind: str, what: str, code: str, text: str) -> FailureRecord:
-        conversation = None if self.intake is None else self.intake.conversation
         reason = f"The call to {self.model} {what}."
-        return self.run.fail(kind, reason, code, message=text, conversation=conversation)
-
-
-def _current_task() -> object:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
-
-
-def _waits_on(waiter: Hold, holder: Hold, is_async: bool) -> bool:
-    """Whether the holder cannot go on while the waiter waits."""
-    return waiter.task is holder.task if is_async else waiter.thread == holder.thread
+        return self.run.fail(kind, reason, code, message=text, conversation=self._conversation)

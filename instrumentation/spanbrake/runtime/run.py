@@ -182,6 +182,21 @@ class RunState:
             self.turn += 1
             return self.turn
 
+    def open_call(self) -> None:
+        """A model call is in flight, so the run's span must wait for it."""
+        with self.lock:
+            for run in self.lineage():
+                run.open_calls += 1
+
+    def close_call(self) -> None:
+        for run in self.lineage():
+            with run.lock:
+                run.open_calls -= 1
+                if run.open_calls or run.when_idle is None:
+                    continue
+                finish, run.when_idle = run.when_idle, None
+            finish()
+
     def has_counted(self, response_id: str | None, *, since: int | None) -> bool:
         """Whether a hook on the SDK saw the model call that a framework or a span now reports.
 

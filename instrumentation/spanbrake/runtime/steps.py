@@ -48,6 +48,14 @@ async def adrive(steps: Steps[T]) -> T:
             resume, value = steps.throw, error
 
 
+def current_task() -> object:
+    """None in blocking code, and under another event loop than asyncio's."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
 def sleep(seconds: float) -> Wait:
     return lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds)
 

@@ -11,20 +11,19 @@ from typing import Any
 from opentelemetry import trace
 
 from spanbrake.guard.failures import FailureRecord, Stopped, describe_error, exception_for
-from spanbrake.guard.loops import Call, Step, Verdict, identify
+from spanbrake.guard.loops import Call, Step, Verdict
 from spanbrake.guard.recovery import Setback
 from spanbrake.runtime import pause, place
 from spanbrake.runtime.attempt import Attempt
 from spanbrake.runtime.gates import objection
-from spanbrake.runtime.recover import recover, settle_loop, settle_overdue
+from spanbrake.runtime.recover import recover, settle_overdue
 from spanbrake.runtime.run import RunState
 from spanbrake.runtime.steps import Steps
+from spanbrake.runtime.tool_loops import answer_loop, check_for_loop, remember_result
 from spanbrake.runtime.tool_options import PLAIN, ToolOptions
 from spanbrake.runtime.tool_span import end_tool_span, start_tool_span
 from spanbrake_exporter.content import to_text
-from spanbrake_exporter.faults import report_fault, warn_once
-
-_DEEPEST_REPEAT = 6  # of one call inside itself, as when agents hand work to each other
+from spanbrake_exporter.faults import warn_once
 
 
 class ToolCall:
@@ -36,19 +35,28 @@ class ToolCall:
     """
 
     span: trace.Span = trace.INVALID_SPAN
-    owns_span = is_inferred = is_flagged = has_result = is_entered = has_ended = False
+    owns_span = False
+    fallback: Callable[..., Any] | None = None  # in place of the options' own
+    is_inferred = False  # known only from the messages around it
+    is_entered = False  # by the tool's decorator, which joins a call only once
+    has_ended = False
+
+    # How it went.
+    has_result = False
     value: Any = None
+    is_flagged = False  # the value says that it is an error
     error: Exception | None = None
     refusal: str | None = None
-    warning: str | None = None
     outcome: str | None = None
-    verdict: Verdict | None = None
     record: FailureRecord | None = None
-    identity: Call | None = None
-    step: Step | None = None
     cpu_seconds: float | None = None
-    fallback: Callable[..., Any] | None = None  # in place of the options' own
-    _observed_loop: FailureRecord | None = None
+
+    # What the loop detector made of it.
+    identity: Call | None = None
+    verdict: Verdict | None = None
+    warning: str | None = None
+    loop_record: FailureRecord | None = None
+    step: Step | None = None
 
     def __init__(
         self,
@@ -83,25 +91,25 @@ class ToolCall:
 
     def admit(self, span: trace.Span | None = None) -> Steps[bool]:
         """Start the span, or add to another library's, and decide whether the tool may run."""
-        run = self.run
+        run, root = self.run, self.run.root
         start_tool_span(self, span)
         try:
             if run.overdue is not None or run.parent is not None:
                 yield from settle_overdue(run)
             if self.refusal is not None:
                 self._check_loop_after_refusal()
-            elif run.rules.gates and run.root.stop is None:
+            elif run.rules.gates and root.stop is None:
                 yield from self._pass_gates()
-            if self.refusal is None and run.root.stop is None and self._check_loop():
-                yield from self._answer_loop()
-            if self.refusal is None and run.root.stop is None:
+            if self.refusal is None and root.stop is None and (verdict := check_for_loop(self)):
+                yield from answer_loop(self, verdict)
+            if self.refusal is None and root.stop is None:
                 self._count()
-            if self.options.approval and self.refusal is None and run.root.stop is None:
+            if self.options.approval and self.refusal is None and root.stop is None:
                 yield from self.get_approval()
         except BaseException as error:
             self.cancelled(error)
             raise
-        if run.root.stop is not None:
+        if root.stop is not None:
             self._stopped()
         return self.refusal is None
 
@@ -220,9 +228,7 @@ class ToolCall:
                 f"The tool {self.name} ran without passing the policy gate. Decorate it with "
                 "@spanbrake.tool, or run it with run.execute()."
             )
-        if self._check_loop():
-            assert self.verdict is not None
-            self.warning = self.verdict.message
+        if check_for_loop(self):
             run.overdue = self.record
         self._count(runs_anyway=True)
 
@@ -230,12 +236,7 @@ class ToolCall:
         if self.has_ended:
             return
         self.has_ended = True
-        try:
-            is_answered = self.has_result or self.outcome in ("failed", "skipped")
-            if self.identity is not None and is_answered:
-                self._remember(self.identity)
-        except Exception:
-            report_fault("record a tool call for loop detection")
+        remember_result(self)
         end_tool_span(self)
 
     def context(self) -> Any:
@@ -274,60 +275,8 @@ class ToolCall:
 
     def _check_loop_after_refusal(self) -> None:
         """A model that keeps trying what it was told not to is in a loop as well."""
-        if self._check_loop() and self.record is not None:
+        if check_for_loop(self) and self.record is not None:
             self.run.overdue = self.record
-
-    def _check_loop(self) -> bool:
-        """Ask the detector. True if the verdict calls for more than a warning."""
-        run = self.run
-        if not self.is_judged:
-            return False
-        try:
-            self.identity = identity = identify(self.name, self.arguments)
-            with run.lock:
-                verdict = self.conversation.detector.check_call(
-                    identity, polling=self.options.polling
-                )
-                if self.outer is not None:
-                    verdict = self._recursion(identity) or verdict
-                run.note_verdict(verdict)
-        except Exception:
-            report_fault("check a tool call for loops")
-            return False
-        self.verdict = verdict
-        if verdict.action == "allow":
-            return False
-        observe = run.rules.observe
-        # Where nothing is stopped, one record stands for the whole loop.
-        if verdict.action == "stop" and (not observe or run.is_new_incident(verdict.kind)):
-            self.record = self._observed_loop = run.fail_loop(
-                verdict, tool=self.name, input=self.arguments, conversation=self.conversation
-            )
-        if not observe:
-            self.warning = verdict.message
-        return not observe and (verdict.action == "stop" or (verdict.skip and not self.is_direct))
-
-    def _recursion(self, identity: Call) -> Verdict | None:
-        count, outer = 1, self.outer
-        while outer is not None:
-            count += outer.identity is not None and outer.identity.key == identity.key
-            outer = outer.outer
-        if count < _DEEPEST_REPEAT:
-            return None
-        reason = f"The call to {self.name} is nested in itself {count} times."
-        return Verdict("stop", "cycle", count, reason=reason, message=reason)
-
-    def _answer_loop(self) -> Steps[None]:
-        assert self.verdict is not None
-        action = "skip"
-        if self.record is not None:
-            action = yield from settle_loop(self.run, self.record, self.context(), self.name)
-        if action == "retry":
-            self.conversation.detector.reset()
-        elif action == "skip":
-            self.identity = self.identity if self.record else None
-            self.warning = None
-            self.refuse(f"This call was not run. {self.verdict.message}")
 
     def _count(self, *, runs_anyway: bool = False) -> None:
         run = self.run
@@ -339,20 +288,6 @@ class ToolCall:
         if spent is not None:
             details = {"tool": self.name, "input": self.arguments}
             run.halt_for_budget(spent, conversation=self.conversation, **details)
-
-    def _remember(self, identity: Call) -> None:
-        run = self.run
-        failed = not self.has_result
-        answer = self.value if self.has_result else self.refusal or describe_error(self.error)
-        cost = self.asked.cost_usd if self.asked else 0.0
-        with run.lock:
-            self.step = step = self.conversation.detector.record_call(
-                identity, answer, failed or self.is_flagged, cost_usd=cost
-            )
-            if run.parent is not None:
-                run.digest = hash((run.digest, identity.key, step.result_key))
-        if self.record is None:
-            self.record = self._observed_loop
 
     def _fail(self, kind: str, what: str, error_type: str, message: str) -> FailureRecord:
         self.record = self.run.fail(

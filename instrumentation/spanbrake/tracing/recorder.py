@@ -85,10 +85,9 @@ class Recorder:
         if failure is not None and is_cause and self.capture != "off":
             private.update(mark.failure_content(failure, self.scrubber, self.limit(span)))
         if content:
-            limit = self.limit(span)
-            for key, value in content.items():
-                is_ready = type(value) is Scrubbed
-                private[key] = value if is_ready else self.scrubber.json(value, limit)
+            if self.full_history and type(content.get(attr.INPUT_MESSAGES)) is Scrubbed:
+                private[attr.INPUT_MESSAGES] = content.pop(attr.INPUT_MESSAGES)
+            private.update(self.scrubber.json_each(content, self.limit(span)))
         span.set_attributes(marks)
         if private and self.attach is not None:
             self.attach(span, private)
