@@ -16,6 +16,7 @@ from spanbrake_exporter.content import Scrubbed, Scrubber, parse_structure
 
 _CONTENT_LIMIT = 262_144  # characters, for content that other libraries recorded
 _MOST_KEYS = 10_000
+_SHORT = 256  # characters. Short values come again and again, so their verdicts are cached
 
 # Content wherever it appears. Each entry also covers the keys beneath it.
 _CONTENT = {
@@ -72,7 +73,11 @@ class _Key(Enum):
     PLAIN = auto()
     CONTENT = auto()
     AGENT_CONTENT = auto()
+    SECRET = auto()
     OTHER = auto()
+
+
+_OTHER = _Key.OTHER  # looked up once: an enum member is slow to reach
 
 
 @lru_cache(maxsize=_MOST_KEYS)
@@ -83,7 +88,19 @@ def _classify(key: str) -> _Key:
         return _Key.CONTENT
     if not key.startswith("spanbrake.") and _CONTENT_WORD.search(key):
         return _Key.AGENT_CONTENT
-    return _Key.OTHER
+    return _OTHER if secrecy_of(key) is Secrecy.NONE else _Key.SECRET
+
+
+def _worth_a_look(attributes: Attributes, content: bool) -> list[str]:
+    """The keys whose values may have to change. Most spans have none, and are not even copied."""
+    keys = []
+    for key in filterfalse(_PLAIN.__contains__, attributes):
+        kind = type(value := attributes[key])
+        if kind is Scrubbed and content and key in _CONTENT:
+            continue
+        if _classify(key) is not _OTHER or not (kind is int or _is_harmless(value)):
+            keys.append(key)
+    return keys
 
 
 class Privacy:
@@ -94,11 +111,7 @@ class Privacy:
         """``record`` as it may leave at this level. The original is left as it is."""
         content = capture == "all" or (capture == "failures" and record.failed)
         attributes, name = record.attributes, _without_credentials(str(record.name))
-        unknown = [
-            key
-            for key in filterfalse(_PLAIN.__contains__, attributes)
-            if not (content and type(attributes[key]) is Scrubbed and key in _CONTENT)
-        ]
+        unknown = _worth_a_look(attributes, content)
         if not (unknown or record.message or record.events or record.links) and name == record.name:
             return record
         is_agent = is_agent_span(attributes, record.origin.scope)
@@ -186,6 +199,12 @@ class Privacy:
         return self._scrubber.json(value, _CONTENT_LIMIT)
 
 
+def _is_harmless(value: object) -> bool:
+    return (
+        type(value) is str and len(value) <= _SHORT and _short_without_credentials(value) == value
+    )
+
+
 def _is_number(value: object) -> bool:
     return value is None or isinstance(value, int | float)
 
@@ -208,7 +227,7 @@ def _guard(key: str, value: Any) -> Any:
 
 
 def _without_credentials(text: str) -> str:
-    return _short_without_credentials(text) if len(text) <= 256 else _redact_whole(text)
+    return _short_without_credentials(text) if len(text) <= _SHORT else _redact_whole(text)
 
 
 def _redact_whole(text: str) -> str:

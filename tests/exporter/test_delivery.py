@@ -355,3 +355,14 @@ def test_the_proxy_variables_are_honoured(export, receiver, monkeypatch):
     sender.emit("one")
     assert sender.flush()
     assert [request.path for request in proxy.requests] == [f"{backend.url}/v1/traces"]
+
+
+def test_too_many_open_runs_draw_one_warning_and_lose_no_span(export, backend, caplog):
+    sender = export(Otlp(backend.url), flush_interval=600)
+    marks = {"gen_ai.operation.name": "invoke_agent", "spanbrake.run.id": "r1"}
+    runs = [sender.tracer.start_span("run", attributes=marks) for _ in range(6000)]
+    for run in runs:
+        run.end()
+    assert sender.flush()
+    assert len(backend.spans) == 6000
+    assert caplog.text.count("4,096 runs are open") == 1

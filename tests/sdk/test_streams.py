@@ -19,6 +19,12 @@ from support.agents import COST, MODEL, REQUEST, USAGE, says
 from support.otlp import wait_until
 
 HANGS = Reply("A long answer " * 20, usage=USAGE, breaks="hang")
+INTRUDERS = [
+    {"type": "ping"},
+    {"type": "content_block_delta", "index": 1, "delta": {"type": "text_delta", "text": "else"}},
+    {"type": "content_block_delta", "index": 0, "delta": {"type": "citations_delta", "text": "x"}},
+    {"type": "content_block_delta", "index": 0, "delta": {"type": "x"}},
+]
 
 
 def test_running_counts_and_null_counts(api, client, traced):
@@ -163,15 +169,18 @@ def test_a_stream_read_after_its_handler_and_closed_by_another_task(api, traced,
     st.integers(1, 9),
     st.integers(0, 3000),
     st.booleans(),
+    st.dictionaries(st.integers(2, 12), st.sampled_from(INTRUDERS), max_size=2),
 )
-def test_joining_deltas_never_changes_what_a_stream_says(texts, size, length, padded):
+def test_joining_deltas_never_changes_what_a_stream_says(texts, size, length, padded, intruders):
     reply = Reply(*texts, ToolCall("t", {"q": texts[0]}, id="1"), id="m", usage=USAGE)
-    frames = map(wire.sse_frame, wire.stream_events(wire.message_body(reply, REQUEST), size))
-    data = b"".join(frames)
+    events = list(wire.stream_events(wire.message_body(reply, REQUEST), size))
+    for place, event in intruders.items():
+        events.insert(place, event)
+    data = b"".join(map(wire.sse_frame, events))
     data = (data.replace(b"}\n\n", b"   }\n\n") if padded else data)[: length or None]
 
     def read(data):
         return assemble(server_sent_events(data), read_to_end=True)
 
     assert read(join_deltas(data)) == read(data)
-    assert length or len(server_sent_events(join_deltas(data))) <= 3 * len(texts) + 7
+    assert length or intruders or len(server_sent_events(join_deltas(data))) <= 3 * len(texts) + 7

@@ -38,6 +38,7 @@ class ModelCall:
     _hold: Hold | None = None
     outcome: str | None = None
     outer_span: trace.Span | None = None
+    sdk_marks: mark.Marks | None = None  # what the SDK has for its span, and has left us to write
     owns_span = _has_ended = False
     _attempt = 0
     _failure: tuple[BaseException, FailureRecord] | None = None

@@ -81,6 +81,9 @@ def _write(call: ModelCall, reply: Reply, cost: Cost | None, record: FailureReco
             recorder.add_failure_content(span, intake.failure)
         if recorder.wants_content(failed=record is not None):
             content = _content(call, intake, reply, is_whole)
+    if call.sdk_marks:
+        marks |= call.sdk_marks | marks  # ours win, and come first
+        call.sdk_marks.clear()
     recorder.write(span, marks, content, record)
 
 

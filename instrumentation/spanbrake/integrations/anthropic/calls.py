@@ -13,6 +13,7 @@ from spanbrake.integrations.body import Body, server_sent_events
 from spanbrake.integrations.receipt import Ending, Receipt
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
+from spanbrake.tracing.marks import Marks
 
 
 def read_request(client: object, body: Mapping[str, Any], *, is_async: bool) -> Request:
@@ -82,15 +83,18 @@ class MessageReceipt(Receipt):
 class HeldSpan(trace.Span):
     """The SDK's span as the SDK gets to see it: its ending waits until we have added to it.
 
-    An OK status is final, so that waits too: a refused or truncated reply is no success.
+    An OK status is final, so that waits too: a refused or truncated reply is no success. The SDK's
+    attributes gather in ``marks``, to be written at once with ours.
     """
 
-    def __init__(self, span: trace.Span) -> None:
-        self._span = span
+    def __init__(self, span: trace.Span, marks: Marks) -> None:
+        self._span, self._marks = span, marks
         self._status: tuple[Any, Any] | None = None
 
     def release(self, *, end: bool, is_clean: bool) -> None:
         span, self._span = self._span, trace.NonRecordingSpan(self._span.get_span_context())
+        if self._marks and span.is_recording():
+            span.set_attributes(self._marks)
         if end and span.is_recording():
             if is_clean:
                 span.set_status(*self._status or (trace.StatusCode.OK,))
@@ -109,10 +113,10 @@ class HeldSpan(trace.Span):
         return self._span.is_recording()
 
     def set_attribute(self, key: str, value: Any) -> None:
-        self._span.set_attribute(key, value)
+        self._marks[key] = value
 
     def set_attributes(self, attributes: Any) -> None:
-        self._span.set_attributes(attributes)
+        self._marks.update(attributes)
 
     def add_event(self, *args: Any, **kwargs: Any) -> None:
         self._span.add_event(*args, **kwargs)

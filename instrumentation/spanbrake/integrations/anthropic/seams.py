@@ -111,7 +111,8 @@ def _hold_sdk_span(sdk_call: Any, call: ModelCall) -> HeldSpan | None:
     call.start(span)
     if span is None or call.span is not span:
         return None
-    sdk_call.span = held = HeldSpan(span)
+    call.sdk_marks = {}
+    sdk_call.span = held = HeldSpan(span, call.sdk_marks)
     return held
 
 
