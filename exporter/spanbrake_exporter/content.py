@@ -131,9 +131,10 @@ def _are_clean(strings: list[str], limit: int) -> bool:
         return False
     if size >= _LONG_STRING:
         # Long strings come again: a system prompt with each run, a result in the next request.
-        if not all(_is_clean(string) for string in strings if len(string) >= _LONG_STRING):
-            return False
-        strings = [string for string in strings if len(string) < _LONG_STRING]
+        strings = sorted(strings, key=len)
+        while strings and len(strings[-1]) >= _LONG_STRING:
+            if not _is_clean(strings.pop()):
+                return False
     return not find("\n".join(strings))
 
 

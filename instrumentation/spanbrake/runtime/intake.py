@@ -12,7 +12,7 @@ from spanbrake.guard.failures import FailureRecord
 from spanbrake.guard.loops import Verdict
 from spanbrake.runtime import warnings
 from spanbrake.runtime.conversation import Conversation
-from spanbrake.runtime.exchange import Format, Request, ToolResult
+from spanbrake.runtime.exchange import Format, Request, ToolResult, ToolUse
 from spanbrake.runtime.run import RunState
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.tracing import marks as mark
@@ -79,6 +79,7 @@ def _read_results(run: RunState, intake: Intake, form: Format, first_index: int)
     """Account for the new messages. True if one of them answers a call that we waited for."""
     names: dict[str, str] = {}
     tools, sizes, other_bytes, answered = [], [], 0, False
+    results: Sequence[ToolResult] = ()
     for index, message in enumerate(intake.new, first_index):
         results = form.tool_results(message)
         if not results:
@@ -86,12 +87,10 @@ def _read_results(run: RunState, intake: Intake, form: Format, first_index: int)
             for use in form.tool_uses(message):
                 names[use.id] = use.name
         for result in results:
-            with run.lock:
-                asked = run.conversations.asked.get(result.id)
-            if asked is not None:
+            if (asked := run.conversations.asked.get(result.id)) is not None:
                 answered = True
                 if not asked.is_taken:
-                    _infer(run, intake, result)
+                    _infer(run, intake, asked.use, result)
                 with run.lock:
                     run.conversations.asked.pop(result.id, None)
             tools.append(names.get(result.id, "") if asked is None else asked.use.name)
@@ -103,7 +102,7 @@ def _read_results(run: RunState, intake: Intake, form: Format, first_index: int)
         intake.marks[attr.INPUT_OTHER_BYTES] = other_bytes
     if answered:
         intake.conversation.replies = None
-    if not intake.is_first and _ends_with_a_person(intake, form, answered):
+    if not (intake.is_first or results) and _ends_with_a_person(intake, form, answered):
         with run.lock:
             intake.conversation.detector.reset()
             run.conversations.abandon(intake.conversation)
@@ -120,9 +119,8 @@ def _ends_with_a_person(intake: Intake, form: Format, answered: bool) -> bool:
     return not answered or before is None or not form.means_the_same(before, message)
 
 
-def _infer(run: RunState, intake: Intake, result: ToolResult) -> None:
+def _infer(run: RunState, intake: Intake, use: ToolUse, result: ToolResult) -> None:
     """A tool that ran out of our sight, between the reply and this request."""
-    use = run.conversations.asked[result.id].use
     call = ToolCall(run, use.name, use.arguments, id=use.id)
     call.infer(result.content, result.is_error)
     if call.warning is not None:
