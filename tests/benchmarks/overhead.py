@@ -30,7 +30,7 @@ sys.path.insert(0, str(HERE.parent))
 
 from overhead_report import progress, report  # noqa: E402
 from overhead_workloads import LONGEST_RUN, WORKLOADS, material  # noqa: E402
-from peers import LIBRARIES, OURS, SHARED_PINS  # noqa: E402
+from peers import LIBRARIES, OURS, PARTS, SHARED_PINS  # noqa: E402
 
 from support.otlp import Receiver  # noqa: E402
 from support.tools import clean_env  # noqa: E402
@@ -100,7 +100,7 @@ class Bench:
         job = {"kind": workload.kind, "size": size, "profile": profile}
         print(json.dumps(job), file=worker.stdin, flush=True)
         result = read_result(name, worker)
-        if self.received["spans"] < size:
+        if self.received["spans"] < size and name not in PARTS:
             sys.exit(f"{name} delivered {self.received['spans']} spans of at least {size}.")
         each = 1 if workload.is_run else size
         return {key: value / each for key, value in (result | self.received).items()}

@@ -3,7 +3,7 @@
 from statistics import median, quantiles
 
 from overhead_workloads import LONGEST_RUN
-from peers import LIBRARIES, PEERS
+from peers import LIBRARIES, PARTS, PEERS
 
 MOST_ADDED_ON_LONGEST_RUN = 0.05
 MOST_GROWTH_IN_BYTES = 1.05
@@ -11,7 +11,9 @@ MOST_GROWTH_IN_BYTES = 1.05
 
 def report(results):
     ratios = [row for workload in results for row in _ratio_rows(workload, results)]
-    names = [name for name in LIBRARIES if any(name in found for found in results.values())]
+    measured = {name for found in results.values() for name in found} - PARTS.keys()
+    names = [name for name in LIBRARIES if name in measured]
+    parts = [row for workload, found in results.items() if (row := _parts_row(workload, found))]
     details = [
         [workload.title, _bare(workload, found), *(_cell(workload, found.get(n)) for n in names)]
         for workload, found in results.items()
@@ -19,6 +21,7 @@ def report(results):
     return "\n\n".join(
         [
             _table(["Workload", "spanbrake", "Best peer", "Ratio", "Target", "Met"], ratios),
+            _table(["Workload", "Guard", "Spans", "Export", "The target allows"], parts),
             "Added CPU: the median of the rounds ± half their interquartile range, and for runs"
             " the spans and uncompressed bytes exported.",
             _table(["Workload", "Bare client", *names], details),
@@ -85,6 +88,15 @@ def _ratio_rows(workload, results):
         yield _compare(f"{title}: memory", found, "memory", _size, workload.target)
         yield _compare("Set-up and a first call, delivered", found, "first", _time, None)
         yield _compare("Set-up and a first call: memory", found, "first_memory", _size, None)
+
+
+def _parts_row(workload, found):
+    peers = [_median(found[name], "added") for name in PEERS if name in found]
+    if not (peers and found.keys() >= {*PARTS, "spanbrake"}):
+        return None
+    guard, with_spans, whole = (_median(found[name], "added") for name in (*PARTS, "spanbrake"))
+    times = guard, with_spans - guard, whole - with_spans, min(peers) / workload.target
+    return [workload.title, *map(_time, times)]
 
 
 def _compare(title, found, key, show, target, ours="spanbrake"):

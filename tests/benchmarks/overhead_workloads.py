@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
-from peers import LIBRARIES, OURS, Settings
+from peers import LIBRARIES, OURS, PARTS, Settings
 
 from spanbrake.testing import Reply, ToolCall, wire
 
@@ -35,6 +35,8 @@ class Workload:
         library = LIBRARIES[name]
         if self.size == LONGEST_RUN:
             return name == "spanbrake"  # the peers would each send 5 GB
+        if name in PARTS:
+            return bool(self.target) and self.kind != "set-up" and not self.settings.sdk_tracing
         if name == "spanbrake-full":
             return self.kind == "run" and self.settings.content and not self.settings.metrics
         if "tool" in self.kind:
@@ -45,21 +47,21 @@ class Workload:
 
 
 WORKLOADS = [
-    Workload("call", "One call", "call", 300, 7, 1.5),
-    Workload("stream", "500 deltas, `stream=True`", "events", 10, 7, 2),
-    Workload("stream-helper", "500 deltas, `.stream()`", "text", 10, 7, 1),
-    Workload("tool", "One tool call", "tool", 500, 7, 1.5),
-    Workload("run50", "50 turns", "run", 50, 5, 4),
-    Workload("run50-tools", "50 turns, decorated tools", "run_with_tools", 50, 3),
-    Workload("run200", "200 turns", "run", 200, 3, 10, bytes_target=60),
+    Workload("call", "One call", "call", 300, 15, 1.5),
+    Workload("stream", "500 deltas, `stream=True`", "events", 10, 15, 2),
+    Workload("stream-helper", "500 deltas, `.stream()`", "text", 10, 15, 1),
+    Workload("tool", "One tool call", "tool", 500, 15, 1.5),
+    Workload("run50", "50 turns", "run", 50, 15, 4),
+    Workload("run50-tools", "50 turns, decorated tools", "run_with_tools", 50, 7),
+    Workload("run200", "200 turns", "run", 200, 5, 10, bytes_target=60),
     Workload("run2000", "2,000 turns", "run", LONGEST_RUN, 1),
-    Workload("call-off", "One call, content off", "call", 300, 7, 1.5, CONTENT_OFF),
-    Workload("run50-off", "50 turns, content off", "run", 50, 5, 1.5, CONTENT_OFF),
-    Workload("run50-sdk", "50 turns, SDK tracing on", "run", 50, 5, 2.5, SDK_ON),
-    Workload("run200-sdk", "200 turns, SDK tracing on", "run", 200, 3, 7, SDK_ON, 60),
-    Workload("call-metrics", "One call, MeterProvider", "call", 300, 3, None, METRICS),
-    Workload("tool-metrics", "One tool call, MeterProvider", "tool", 500, 3, None, METRICS),
-    Workload("run50-metrics", "50 turns, MeterProvider", "run", 50, 3, None, METRICS),
+    Workload("call-off", "One call, content off", "call", 300, 15, 1.5, CONTENT_OFF),
+    Workload("run50-off", "50 turns, content off", "run", 50, 15, 1.5, CONTENT_OFF),
+    Workload("run50-sdk", "50 turns, SDK tracing on", "run", 50, 15, 2.5, SDK_ON),
+    Workload("run200-sdk", "200 turns, SDK tracing on", "run", 200, 5, 7, SDK_ON, 60),
+    Workload("call-metrics", "One call, MeterProvider", "call", 300, 7, None, METRICS),
+    Workload("tool-metrics", "One tool call, MeterProvider", "tool", 500, 7, None, METRICS),
+    Workload("run50-metrics", "50 turns, MeterProvider", "run", 50, 7, None, METRICS),
     Workload("setup", "Import and set-up", "set-up", 1, 5, 1),
 ]
 

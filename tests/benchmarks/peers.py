@@ -85,6 +85,7 @@ def set_up_metrics(settings):
 
 class Spanbrake(Bare):
     full_history = False
+    destinations = ("otlp",)
 
     def __init__(self, settings):
         super().__init__(settings)
@@ -94,7 +95,7 @@ class Spanbrake(Bare):
         if settings.sdk_tracing:
             global_provider()  # without one the SDK would record nothing, and cost less
         spanbrake.instrument(
-            destinations=["otlp"],
+            destinations=self.destinations,
             capture="all" if settings.content else "off",
             full_history=self.full_history,
         )
@@ -109,6 +110,20 @@ class Spanbrake(Bare):
 
 class SpanbrakeFullHistory(Spanbrake):
     full_history = True
+
+
+class SpanbrakeUnexported(Spanbrake):
+    """Spans are made, and go nowhere. What this saves is the exporter's part."""
+
+    destinations = ()
+
+
+class SpanbrakeUnsampled(SpanbrakeUnexported):
+    """No span is recorded. What is left is the hook, the guard and pricing."""
+
+    def __init__(self, settings):
+        os.environ["OTEL_TRACES_SAMPLER"] = "always_off"
+        super().__init__(settings)
 
 
 class StockPipeline(Bare):
@@ -270,7 +285,8 @@ class Langfuse(Bare):
         self.langfuse.flush()
 
 
-OURS = {"spanbrake": Spanbrake, "spanbrake-full": SpanbrakeFullHistory}
+PARTS = {"spanbrake-unsampled": SpanbrakeUnsampled, "spanbrake-unexported": SpanbrakeUnexported}
+OURS = {"spanbrake": Spanbrake, "spanbrake-full": SpanbrakeFullHistory, **PARTS}
 PEERS = {
     "anthropic": AnthropicTracing,
     "otel-genai": OtelGenAi,
