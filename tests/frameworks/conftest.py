@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("frameworks.scenarios")
+pytest.register_assert_rewrite("frameworks.scenarios", "frameworks.unhooked")

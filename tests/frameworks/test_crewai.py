@@ -276,13 +276,14 @@ class TestCrewAI(Scenarios):
             asyncio.run(cancel(DRIVER.crew(server, Agent([self.search]), "first_task")))
         assert (self.ran, len(model.seen["first_task"]), self.outcome()) == ([], 1, "cancelled")
 
-    @pytest.mark.parametrize(("usage", "requests"), [(USAGE, 2), (None, 1)])
-    def test_a_budget_holds_for_a_provider_that_no_hook_sees(self, usage, requests):
+    @pytest.mark.parametrize("usage", [USAGE, None])
+    def test_a_budget_holds_for_a_provider_that_no_hook_sees(self, usage):
         llm = TextModel(model=DRIVER.model, provider="anthropic", usage=usage)
         agent = Agent([self.search], {"budget_usd": 1.5 * DRIVER.cost_of_a_turn})
-        with pytest.raises(spanbrake.BudgetExceeded):
-            DRIVER.crew(None, agent, "first_task", llm).kickoff()
-        assert len(llm.requests) == len(self.captured.models) == requests
+        with pytest.raises(spanbrake.BudgetExceeded, match="has used"):
+            DRIVER.crew(None, agent, "word " * 800, llm).kickoff()
+        assert len(llm.requests) == 2
+        assert values(self.captured.models, attr.USAGE_ESTIMATED) == [None if usage else True] * 2
 
     def test_a_loop_in_parsed_text_is_stopped(self):
         llm = TextModel(model=DRIVER.model, provider="anthropic", usage=USAGE)

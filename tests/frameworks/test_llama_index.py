@@ -1,4 +1,5 @@
 import asyncio
+from typing import ClassVar
 
 import pytest
 
@@ -64,13 +65,15 @@ DRIVER = LlamaDriver()
 class TextModel(MockLLM):
     """A provider that no hook sees, for a ReAct agent."""
 
+    usage: ClassVar = USAGE
+
     @property
     def metadata(self):
         return LLMMetadata(model_name=DRIVER.model, context_window=100_000)
 
     async def achat(self, messages, **_):
         text = 'Thought: look\nAction: search\nAction Input: {"query": "refunds"}'
-        return ChatResponse(message=ChatMessage(text, role="assistant"), raw={"usage": USAGE})
+        return ChatResponse(message=ChatMessage(text, role="assistant"), raw={"usage": self.usage})
 
 
 def run(agent, **settings):
@@ -190,6 +193,17 @@ class TestLlamaIndex(Scenarios):
         with pytest.raises(stop):
             run(guard(agent, **options))
         self.assert_each_call_counts_once(turns=turns, tools=turns)
+
+    def test_replies_without_usage_spend_a_budget(self, monkeypatch):
+        def search(query: str) -> str:
+            """Search."""
+            return "word " * 4000
+
+        monkeypatch.setattr(TextModel, "usage", {})
+        agent = ReActAgent(llm=TextModel(), tools=[search], streaming=False)
+        with pytest.raises(spanbrake.BudgetExceeded, match="has used"):
+            run(guard(agent, budget_usd=0.005))
+        assert values(self.captured.models, attr.USAGE_ESTIMATED) == [True] * 2
 
 
 def test_it_names_what_it_can_guard():

@@ -261,6 +261,14 @@ def test_a_stream_without_usage_still_spends_the_budget(captured, caplog):
     assert caplog.text.count("include_usage") == 1
 
 
+def test_a_gateways_zeros_are_no_free_reply(server, api):
+    server.script(Reply("Hi", usage={"input_tokens": 0, "output_tokens": 0}))
+    with spanbrake.agent("a") as run:
+        create(server.client(), api)
+    assert run.cost_usd > 0
+    assert not run.cost_is_complete
+
+
 def test_an_image_is_neither_exported_nor_estimated_as_text(server, captured):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 400_000}}
     server.script("Hi")

@@ -17,7 +17,7 @@ agents = needs("agents")
 
 from agents.mcp import MCPServerStdio  # noqa: E402
 
-from frameworks.unhooked import no_usage_stops_a_dollar_budget, unhooked  # noqa: E402
+from frameworks.unhooked import replies_without_usage_spend_a_budget, unhooked  # noqa: E402
 from spanbrake.integrations.openai_agents import guard  # noqa: E402
 from support.openai_server import OpenAIServer  # noqa: E402
 
@@ -114,7 +114,7 @@ class TestChatCompletions(Scenarios):
 @pytest.mark.slow
 class TestAModelThatNoHookSees(Scenarios):
     driver = UnhookedDriver()
-    test_a_reply_without_usage_stops_a_dollar_budget = no_usage_stops_a_dollar_budget
+    test_replies_without_usage_spend_a_budget = replies_without_usage_spend_a_budget
 
 
 class TestResponses(Scenarios):

@@ -22,7 +22,7 @@ from pydantic_ai.models.openai import OpenAIResponsesModel  # noqa: E402
 from pydantic_ai.providers.anthropic import AnthropicProvider  # noqa: E402
 from pydantic_ai.providers.openai import OpenAIProvider  # noqa: E402
 
-from frameworks.unhooked import no_usage_stops_a_dollar_budget, unhooked  # noqa: E402
+from frameworks.unhooked import replies_without_usage_spend_a_budget, unhooked  # noqa: E402
 from spanbrake.integrations.pydantic_ai import guard  # noqa: E402
 from support.openai_server import OpenAIServer  # noqa: E402
 
@@ -204,7 +204,16 @@ class TestOpenAI(PydanticScenarios):
 @pytest.mark.slow
 class TestAModelThatNoHookSees(PydanticScenarios):
     driver = UnhookedDriver()
-    test_a_reply_without_usage_stops_a_dollar_budget = no_usage_stops_a_dollar_budget
+    test_replies_without_usage_spend_a_budget = replies_without_usage_spend_a_budget
+
+    def test_an_image_is_not_estimated_as_text(self):
+        def with_an_image(agent, prompt):
+            image = pydantic_ai.BinaryContent(b"\x89" * 400_000, media_type="image/png")
+            return agent.run([prompt, image])
+
+        nothing = {"input_tokens": 0, "output_tokens": 0}
+        self.go([Reply("A cat", usage=nothing)], Agent(), use=with_an_image)
+        assert 0 < self.captured.models[0].attributes[attr.INPUT_TOKENS] < 1000
 
 
 @pytest.mark.slow

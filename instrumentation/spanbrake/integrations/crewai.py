@@ -201,7 +201,7 @@ def _before_model(context: LLMCallHookContext) -> None:
     _running()
     llm = context.llm
     model = str(getattr(llm, "model", llm))
-    request = FrameworkCall(getattr(llm, "provider", None), model)
+    request = FrameworkCall(getattr(llm, "provider", None), model, context.messages)
     try:
         drive(request.check())
     except Stopped as stop:  # any other exception, CrewAI answers by trying the task again
@@ -212,7 +212,7 @@ def _before_model(context: LLMCallHookContext) -> None:
 def _after_model(_: object, event: LLMCallCompletedEvent) -> None:
     if (request := _request.get()) is not None and current_run() is not None:
         _request.set(None)
-        request.report(lambda: _read_reply(event))
+        request.report(lambda: _read_reply(event), event.response)
 
 
 def _read_reply(event: LLMCallCompletedEvent) -> Reply:

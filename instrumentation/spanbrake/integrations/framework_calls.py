@@ -8,6 +8,7 @@ from typing import Any
 
 from opentelemetry import trace
 
+from spanbrake.integrations.estimates import estimate_usage, lacks_usage
 from spanbrake.runtime import warnings
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
@@ -15,7 +16,6 @@ from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN, ToolOptions, options_of
-from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import report_fault
 
 _POLLING = ToolOptions(polling=True)
@@ -27,10 +27,13 @@ class FrameworkCall:
     Whether a hook sees the request shows only afterwards. If one did, this records nothing.
     """
 
-    def __init__(self, provider: str | None, model: str, span: trace.Span | None = None) -> None:
-        """``span`` is the framework's own for this call, if it has one."""
+    def __init__(
+        self, provider: str | None, model: str, prompt: object, span: trace.Span | None = None
+    ) -> None:
+        """``prompt``, in any form, is measured if the reply has no usage. ``span`` is the
+        framework's own for this call, if it has one."""
         self.request = Request(provider, model)
-        self._call, self._span = ModelCall(self.request), span
+        self._call, self._prompt, self._span = ModelCall(self.request), prompt, span
         self._began = time_ns()
 
     def check(self) -> Steps[None]:
@@ -38,36 +41,40 @@ class FrameworkCall:
         yield from self._call.check()
         self._began = time_ns()
 
-    def report(self, read_reply: Callable[[], Reply]) -> None:
-        """Once for each reply, if the framework makes several attempts."""
+    def report(self, read_reply: Callable[[], Reply], answer: object) -> None:
+        """Once for each reply, if the framework makes several attempts.
+
+        ``answer`` is what the model wrote, which is measured like the prompt.
+        """
         try:
-            self._end(read_reply(), None)
+            reply = read_reply()
+            if (call := self._begin_unless_hooked(reply.id)) is not None:
+                try:
+                    if lacks_usage(reply):
+                        estimate_usage(reply, self._prompt, answer)
+                finally:
+                    call.finish(reply)
         except Exception:
             report_fault("record a framework's model call")
 
     def fail(self, error: BaseException) -> None:
-        self._end(Reply(), error)
+        was_refused = self._call.run.root.stop is not None
+        if not was_refused and (call := self._begin_unless_hooked(None)) is not None:
+            call.fail(error)
 
-    def _end(self, reply: Reply, error: BaseException | None) -> None:
+    def _begin_unless_hooked(self, reply_id: str | None) -> ModelCall | None:
         run, began, self._began = self._call.run, self._began, time_ns()
         span, self._span = self._span, None
-        if error is not None and run.root.stop is not None:
-            return  # a hook refused it
         # An id tells best: a hook may have seen another call, or one that this fell back from.
-        is_exact = reply.id is not None and not run.open_calls
-        if run.has_counted(reply.id, since=None if is_exact else began):
-            return
+        is_exact = reply_id is not None and not run.open_calls
+        if run.has_counted(reply_id, since=None if is_exact else began):
+            return None
         with run.lock:
             run.conversations.latest.detector.new_turn()
         call = self._call if self._call.turn == 0 else ModelCall(self.request)
         call.begin(began, span)
         call.started -= (self._began - began) / 1e9
-        if error is not None:
-            call.fail(error, reply)
-            return
-        if reply.usage is None:  # unknown is not free, or a budget would never run out
-            run.add_usage(self.request.model, Usage(), None)
-        call.finish(reply)
+        return call
 
 
 def admit_tool(name: str, arguments: Any, call_id: str, function: object) -> Steps[ToolCall]:

@@ -6,6 +6,7 @@ LlamaIndex has no hook for a tool call, so the agent's ``get_tools`` hands out w
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, Unpack
 
 import wrapt
@@ -97,21 +98,26 @@ def _end_with(handler: WorkflowHandler, invocation: Invocation) -> None:
 
 
 class _GuardedSteps:
-    async def take_step(self: Any, *args: Any, **kwargs: Any) -> AgentOutput:
-        request = None
-        if current_run() is not None:
-            request = FrameworkCall(None, self.llm.metadata.model_name)
-            await adrive(request.check())
-        output: AgentOutput = await super().take_step(*args, **kwargs)  # type: ignore[misc]
-        if request is not None:
-            request.report(lambda: _read_reply(output))
+    async def take_step(
+        self: Any, ctx: Any, llm_input: list[Any], *args: Any, **kwargs: Any
+    ) -> AgentOutput:
+        step: Callable[..., Awaitable[AgentOutput]] = super().take_step  # type: ignore[misc]
+        if current_run() is None:
+            return await step(ctx, llm_input, *args, **kwargs)
+        # The agent keeps this run's calls and results apart, and adds them to the input itself.
+        key = getattr(self, "scratchpad_key", None) or getattr(self, "reasoning_key", None)
+        work = await ctx.store.get(key, default=[]) if key else []
+        call = FrameworkCall(None, self.llm.metadata.model_name, [*llm_input, *work])
+        await adrive(call.check())
+        output = await step(ctx, llm_input, *args, **kwargs)
+        call.report(lambda: _read_reply(output), output.response)
         return output
 
 
 def _read_reply(output: AgentOutput) -> Reply:
     tokens = get_tokens_from_response(ChatResponse(message=output.response, raw=output.raw))
     text = "" if output.tool_calls else output.response.content or ""
-    return Reply(usage=Usage(*tokens) if any(tokens) else None, text=text)
+    return Reply(usage=Usage(*tokens), text=text)
 
 
 class _Paused(BaseException):

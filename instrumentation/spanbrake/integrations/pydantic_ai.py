@@ -114,8 +114,9 @@ class Spanbrake(_Capability):
     ) -> Any:
         if _inner.get() is not self.guard:
             return await handler(request_context)
-        model = request_context.model
-        call = FrameworkCall(model.system, model.model_name, open_span_of("model"))
+        model, parts = request_context.model, [each.parts for each in request_context.messages]
+        prompt = [request_context.model_request_parameters, parts]
+        call = FrameworkCall(model.system, model.model_name, prompt, open_span_of("model"))
         token = _model_call.set(call)
         try:
             return await handler(request_context)
@@ -131,7 +132,7 @@ class Spanbrake(_Capability):
         """Each reply was paid for, also one that another capability goes on to reject."""
         if (call := _model_call.get()) is not None and _inner.get() is self.guard:
             call.request.provider = response.provider_name or request_context.model.system
-            call.report(lambda: _reply(response))
+            call.report(lambda: _read_reply(response), response.parts)
         return response
 
     async def on_tool_validate_error(
@@ -218,7 +219,7 @@ def _warned(result: Any, warning: str | None) -> Any:
     return replace(result, content=[*more, warning])
 
 
-def _reply(response: ModelResponse) -> Reply:
+def _read_reply(response: ModelResponse) -> Reply:
     usage = response.usage
     counts = Usage(
         usage.input_tokens,
@@ -227,8 +228,6 @@ def _reply(response: ModelResponse) -> Reply:
         usage.cache_write_tokens,
         usage.cache_write_1h_tokens,
         usage.output_reasoning_tokens,
+        billed=bool(usage.input_tokens or response.provider_name),  # else a capability wrote it
     )
-    reply = Reply(response.provider_response_id, response.model_name, response.finish_reason)
-    # Zeros from a provider mean that it reported nothing. A capability's own reply has no provider.
-    reply.usage = counts if counts.input or counts.output or not response.provider_name else None
-    return reply
+    return Reply(response.provider_response_id, response.model_name, response.finish_reason, counts)

@@ -11,6 +11,7 @@ import orjson
 from spanbrake.guard.budget import is_amount
 from spanbrake.guard.loops import Verdict
 from spanbrake.integrations.anthropic.messages import FORMAT, read_reply
+from spanbrake.integrations.estimates import estimate_usage
 from spanbrake.integrations.events.source import Source, require_outcome
 from spanbrake.runtime.agent import agent as agent_scope
 from spanbrake.runtime.checks import require_name
@@ -152,6 +153,9 @@ def model_response(
     message = {"model": model, "stop_reason": stop_reason, "usage": usage}
     reply = read_reply({**message, "content": _blocks(_snapshot([content])[0])})
     reply.message["role"] = role
+    if reply.usage is None:
+        prompt = [call.request.system, call.request.tools, call.request.messages]
+        estimate_usage(reply, prompt, reply.message["content"])
     call.finish(reply)
 
 

@@ -22,9 +22,10 @@ from langgraph.errors import GraphBubbleUp
 
 from spanbrake.guard.failures import Stopped
 from spanbrake.integrations.anthropic.messages import FORMAT
+from spanbrake.integrations.estimates import estimate_usage, lacks_usage
 from spanbrake.runtime import place
 from spanbrake.runtime.exchange import Reply, Request
-from spanbrake.runtime.intake import size_of, take_in
+from spanbrake.runtime.intake import take_in
 from spanbrake.runtime.model_call import ModelCall
 from spanbrake.runtime.run import current_run
 from spanbrake.runtime.steps import drive
@@ -100,10 +101,9 @@ class _Handler(BaseCallbackHandler):
             message = getattr(response.generations[0][0], "message", None)
             if isinstance(message, AIMessage) and not _costs_nothing_more(opened.call, message):
                 reply, call = _read_reply(message), _begin(opened)
-                if reply.usage is None or not reply.usage.input:  # a budget must hold all the same
-                    sent = size_of([call.request.system, call.request.messages])
-                    reply.usage = Usage(sent // 4, size_of(reply.message) // 4)
-                    reply.is_estimated = True
+                if lacks_usage(reply):
+                    prompt = [call.request.system, call.request.messages]
+                    estimate_usage(reply, prompt, reply.message["content"])
                 call.finish(reply)
         except Exception:
             report_fault("record a LangChain model call")

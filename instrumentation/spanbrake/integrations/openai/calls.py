@@ -11,19 +11,17 @@ from typing import Any
 import openai
 
 from spanbrake.integrations.body import Body
+from spanbrake.integrations.estimates import estimate_usage, lacks_usage
 from spanbrake.integrations.openai.formats import Api
 from spanbrake.integrations.receipt import Ending, Problem, Receipt
 from spanbrake.runtime.exchange import Reply, Request
-from spanbrake.runtime.intake import size_of
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import warn_once
 
 _AZURE, _UNKNOWN = "azure.ai.openai", "_OTHER"
 # The price list's providers that the GenAI conventions spell otherwise.
 _PROVIDERS = {"azure": _AZURE, "aws": "aws.bedrock", "google": "gcp.gen_ai", "x-ai": "x_ai"}
 _OPENAI_MODEL = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use)")
-_BYTES_PER_TOKEN = 4
 _MOST_IN_BACKGROUND = 1000
 
 # Background responses whose usage is still to come, by id.
@@ -79,10 +77,9 @@ class ApiReceipt(Receipt):
         return self._with_usage(Reply(is_partial=True), None)[0]
 
     def _with_usage(self, reply: Reply, problem: Problem | None) -> Ending:
-        """A reply that reports no usage was billed all the same, and must count in a budget."""
         if self.call.request.provider == _UNKNOWN and _OPENAI_MODEL.match(reply.model or ""):
             self.call.request.provider = "openai"
-        if reply.usage is not None or (problem and not reply.text and not reply.tool_uses):
+        if not lacks_usage(reply) or (problem and not reply.text and not reply.tool_uses):
             return reply, problem
         if self._is_background and reply.id is not None:
             in_background[reply.id] = self.call
@@ -94,18 +91,12 @@ class ApiReceipt(Receipt):
                 "A reply reported no usage, so the budget counts an estimate, without reasoning "
                 'tokens. For a chat stream, pass stream_options={"include_usage": True}.'
             )
-        reply.usage, reply.is_estimated = self._estimate(reply), True
-        return reply, problem
-
-    def _estimate(self, reply: Reply) -> Usage:
-        request, intake, api = self.call.request, self.call.intake, self._api
-        # In the conventions' form, where an image's base64 does not count as text.
-        sent = [request.system, request.tools, *map(api.to_genai, request.messages)]
-        tokens_in = size_of(sent) // _BYTES_PER_TOKEN
+        request, intake = self.call.request, self.call.intake
+        answer = [reply.text, *((use.name, use.arguments) for use in reply.tool_uses)]
+        usage = estimate_usage(reply, [request.system, request.tools, request.messages], answer)
         if request.continues is not None and intake is not None:
-            tokens_in += intake.conversation.context_tokens
-        made = size_of(reply.text) + sum(size_of(list(use[1:])) for use in reply.tool_uses)
-        return Usage(tokens_in, -(-made // _BYTES_PER_TOKEN))
+            usage.input += intake.conversation.context_tokens
+        return reply, problem
 
 
 def count_background(api: Api, response: Any) -> None:

@@ -77,16 +77,16 @@ class Relay(RunHooks[Any]):
         finally:
             self.whole.end(error, outcome)
 
-    async def on_llm_start(self, context: Any, agent: Any, *args: Any) -> None:
-        call = FrameworkCall(*_name_of(self._model or agent.model))
+    async def on_llm_start(self, context: Any, agent: Any, *prompt: Any) -> None:
+        call = FrameworkCall(None, _name_of(self._model or agent.model), prompt)
         await adrive(call.check())
-        await self._theirs.on_llm_start(context, agent, *args)
+        await self._theirs.on_llm_start(context, agent, *prompt)
         self._call = call
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
         call, self._call = self._call, None
         if call is not None:
-            call.report(lambda: _reply(response))
+            call.report(lambda: _read_reply(response), response.output)
         await self._theirs.on_llm_end(context, agent, response)
 
     async def on_agent_end(self, context: Any, agent: Any, output: Any) -> None:
@@ -103,15 +103,15 @@ def _invocation(agent: Agent[Any], *, may_join: bool) -> Invocation:
     return Guard(options if may_join else {"name": agent.name, **options}).invocation(agent.name)
 
 
-def _name_of(model: Any) -> tuple[str | None, str]:
+def _name_of(model: Any) -> str:
     """The provider is left to the price list, which knows ``anthropic/claude-...`` too."""
     name = model if isinstance(model, str) else getattr(model, "model", None)
     if not isinstance(name, str):
         name = get_default_model() if model is None else type(model).__name__
-    return None, name.removeprefix("litellm/").removeprefix("any-llm/")
+    return name.removeprefix("litellm/").removeprefix("any-llm/")
 
 
-def _reply(response: ModelResponse) -> Reply:
+def _read_reply(response: ModelResponse) -> Reply:
     usage = response.usage
     counts = Usage(
         usage.input_tokens,
@@ -120,5 +120,4 @@ def _reply(response: ModelResponse) -> Reply:
         getattr(usage.input_tokens_details, "cache_write_tokens", 0) or 0,
         reasoning=usage.output_tokens_details.reasoning_tokens or 0,
     )
-    # The SDK puts zeros where a provider reported nothing.
-    return Reply(response.response_id, usage=counts if counts.input or counts.output else None)
+    return Reply(response.response_id, usage=counts)
