@@ -367,6 +367,21 @@ def test_a_background_response_is_priced_once_when_it_is_fetched(server, capture
     assert (run.cost_usd, run.turns, run.output) == (pytest.approx(COST), 1, "Hi")
 
 
+@pytest.mark.parametrize("usage", [None, USAGE])
+def test_a_background_response_that_fails_is_a_failure(usage):
+    def answer(request):
+        queued = {"id": "resp_1", "status": "queued"}
+        failed = {**queued, "status": "failed", "error": {"code": "server_error"}, "usage": usage}
+        return httpx2.Response(200, json=queued if request.method == "POST" else failed)
+
+    http = httpx2.Client(transport=httpx2.MockTransport(answer))
+    client = openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="dummy", http_client=http)
+    with spanbrake.agent("a") as run:
+        client.responses.retrieve(create(client, "responses", background=True).id)
+    assert ([one.type for one in run.failures], run.outcome) == (["transient"], "failed")
+    assert run.cost_usd == pytest.approx(COST if usage else 0)
+
+
 def test_retries_have_one_cap_and_end_in_the_fallback_model(server, captured, api):
     server.script(*[ApiError(503, retry_after=0.001)] * 2, Reply("Hi", usage=USAGE))
     with spanbrake.agent("a", fallback_model="gpt-5-mini") as run:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import OrderedDict
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -12,6 +11,7 @@ import openai
 
 from spanbrake.integrations.body import Body
 from spanbrake.integrations.estimates import estimate_usage, lacks_usage
+from spanbrake.integrations.openai import background
 from spanbrake.integrations.openai.formats import Api
 from spanbrake.integrations.receipt import Ending, Problem, Receipt
 from spanbrake.runtime.exchange import Reply, Request
@@ -22,10 +22,6 @@ _AZURE, _UNKNOWN = "azure.ai.openai", "_OTHER"
 # The price list's providers that the GenAI conventions spell otherwise.
 _PROVIDERS = {"azure": _AZURE, "aws": "aws.bedrock", "google": "gcp.gen_ai", "x-ai": "x_ai"}
 _OPENAI_MODEL = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use)")
-_MOST_IN_BACKGROUND = 1000
-
-# Background responses whose usage is still to come, by id.
-in_background: OrderedDict[str, ModelCall] = OrderedDict()
 
 
 def read_request(api: Api, client: Any, body: Mapping[str, Any], *, is_async: bool) -> Request:
@@ -82,9 +78,7 @@ class ApiReceipt(Receipt):
         if not lacks_usage(reply) or (problem and not reply.text and not reply.tool_uses):
             return reply, problem
         if self._is_background and reply.id is not None:
-            in_background[reply.id] = self.call
-            if len(in_background) > _MOST_IN_BACKGROUND:
-                in_background.popitem(last=False)
+            background.expect(reply.id, self.call)
             return reply, problem
         if self.call.run.limited and not reply.is_partial:
             warn_once(
@@ -97,14 +91,3 @@ class ApiReceipt(Receipt):
         if request.continues is not None and intake is not None:
             usage.input += intake.conversation.context_tokens
         return reply, problem
-
-
-def count_background(api: Api, response: Any) -> None:
-    """Price a background response, the first time that it is fetched with its usage."""
-    if not isinstance(response, dict) or not response.get("usage"):
-        return
-    if (first := in_background.pop(response.get("id", ""), None)) is not None:
-        call = ModelCall(first.request)
-        if call.run is first.run:  # the same turn, and its tool calls belong to that conversation
-            call.turn, call.intake = first.turn, first.intake
-        call.report(api.read_whole(response)[0])

@@ -10,18 +10,12 @@ from typing import Any
 
 import openai
 
-from spanbrake.integrations.body import parse_json
-from spanbrake.integrations.openai.calls import (
-    ApiReceipt,
-    count_background,
-    in_background,
-    read_request,
-)
+from spanbrake.integrations.openai import background
+from spanbrake.integrations.openai.calls import ApiReceipt, read_request
 from spanbrake.integrations.openai.chat import CHAT
 from spanbrake.integrations.openai.formats import Api
 from spanbrake.integrations.openai.responses import RESPONSES
 from spanbrake.integrations.patching import find, patch
-from spanbrake.integrations.receipt import as_json
 from spanbrake.integrations.sending import send_call
 from spanbrake.runtime.model_call import ModelCall
 from spanbrake.runtime.run import current_run
@@ -71,11 +65,9 @@ def _other_request(send: Any, path: str, method: str) -> Steps[Any]:
     if run and run.root.stop and path == "/batches" and method == "post":
         raise run.stop_error()
     result = yield send, send
-    if in_background and path.startswith("/responses/"):
+    if path.startswith("/responses/"):
         try:
-            raw: Any = getattr(result, "http_response", None)
-            is_read = raw is not None and raw.is_closed
-            count_background(RESPONSES, parse_json(raw.content) if is_read else as_json(result))
+            background.record(result)
         except Exception:
             report_fault("record a background response")
     return result
