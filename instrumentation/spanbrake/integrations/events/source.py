@@ -20,10 +20,12 @@ from spanbrake_exporter import attributes as attr
 
 T = TypeVar("T")
 
+_MOST_UNSTARTED = 1000
 _lock = threading.RLock()
 hold_across_forks(_lock)
-# Agents whose start this process never saw. They have no span, but their loops are still found.
-_unstarted: OrderedDict[Key, RunState] = OrderedDict()
+# Agents whose start this process never saw, by their key and the run around them. They have no
+# span, but their loops are still found.
+_unstarted: OrderedDict[tuple[Key, RunState | None], RunState] = OrderedDict()
 
 
 class Source:
@@ -63,16 +65,13 @@ class Source:
         """The run of an agent that an event has started, or that encloses this event."""
         if (lifetime := pairs.find(self.key("agent", agent))) is not None:
             return lifetime.run  # type: ignore[no-any-return]
-        return (
-            next((run for run in self.scope.lineage() if run.name == agent), None)
-            if self.scope
-            else None
-        )
+        enclosing = self.scope.lineage() if self.scope else []
+        return next((run for run in enclosing if run.name == agent), None)
 
     def run(self) -> RunState:
         if (run := self.started(self.agent)) is not None:
             return run
-        key = self.key("agent", self.agent)
+        key = self.key("agent", self.agent), self.scope
         with _lock:
             run = _unstarted.pop(key, None)
             if run is None or run.setup is not state.current:
@@ -80,7 +79,7 @@ class Source:
                 if self.scope is None:  # no agent span will come that these could point to
                     del run.labels[attr.RUN_ID], run.labels[attr.RUN_NAME]
             _unstarted[key] = run
-            if len(_unstarted) > pairs.MOST_WAITING // 10:
+            if len(_unstarted) > _MOST_UNSTARTED:
                 _unstarted.popitem(last=False)
         return run
 
