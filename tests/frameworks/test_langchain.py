@@ -17,7 +17,8 @@ if needs("langchain"):
     from langchain_anthropic import ChatAnthropic
     from langchain_aws import ChatBedrock
     from langchain_core.caches import InMemoryCache
-    from langchain_core.messages import AIMessageChunk, ToolMessage
+    from langchain_core.language_models import GenericFakeChatModel
+    from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
     from langchain_core.tools import InjectedToolCallId, StructuredTool
     from langchain_openai import ChatOpenAI
     from langgraph.checkpoint.memory import InMemorySaver
@@ -205,6 +206,19 @@ class TestBedrock(OnAnotherModel):
             self.driver.run(server, Agent([self.search]), "first_task")
         assert run.turns < 10
         assert not run.cost_is_complete
+
+    def test_cache_writes_that_are_told_by_their_lifetime_have_their_price(self):
+        """As ChatBedrockConverse reports them."""
+        writes = {"ephemeral_5m_input_tokens": 3000, "ephemeral_1h_input_tokens": 2000}
+        counts = {"input_tokens": 6000, "output_tokens": 100, "total_tokens": 6100}
+        reply = AIMessage(
+            "Done",
+            usage_metadata={**counts, "input_token_details": {"cache_creation": 0, **writes}},
+            response_metadata={"model_name": self.driver.model},
+        )
+        guard(create_agent(GenericFakeChatModel(messages=iter([reply])))).invoke(asking("Hi"))
+        cost = (1000 * 1 + 3000 * 1.25 + 2000 * 2 + 100 * 5) / 1e6
+        assert values(self.captured.models, attr.COST) == [pytest.approx(cost)]
 
     def test_a_reply_from_langchains_cache_costs_nothing(self):
         with self.driver.server(Model(first_task=["Done"])) as server:

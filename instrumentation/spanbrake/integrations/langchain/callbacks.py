@@ -166,12 +166,15 @@ def _read_reply(message: AIMessage) -> Reply:
     ending = next((facts[key] for key in _ENDINGS if facts.get(key)), None)
     usage = None
     if counts := message.usage_metadata:
-        cache = counts.get("input_token_details") or {}
+        cache: Mapping[str, Any] = counts.get("input_token_details") or {}
+        # Where a provider tells writes by their lifetime, LangChain sets their total to zero.
+        brief, long = (cache.get(f"ephemeral_{life}_input_tokens") or 0 for life in ("5m", "1h"))
         usage = Usage(
             counts["input_tokens"],
             counts["output_tokens"],
             cache_read=cache.get("cache_read") or 0,
-            cache_write=cache.get("cache_creation") or 0,
+            cache_write=cache.get("cache_creation") or brief + long,
+            cache_write_1h=long,
             reasoning=(counts.get("output_token_details") or {}).get("reasoning") or 0,
         )
     return Reply(
