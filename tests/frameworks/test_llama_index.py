@@ -205,7 +205,17 @@ class TestLlamaIndex(Scenarios):
             run(guard(agent, budget_usd=0.005))
         assert values(self.captured.models, attr.USAGE_ESTIMATED) == [True] * 2
 
+    def test_a_failed_call_to_a_provider_that_no_hook_sees_has_its_span(self):
+        class Unreachable(TextModel):
+            async def achat(self, messages, **_):
+                raise ConnectionError("Reset")
+
+        with pytest.raises(ConnectionError):
+            run(guard(ReActAgent(llm=Unreachable(), streaming=False)))
+        assert values(self.captured.models, attr.FAILURE_TYPE) == ["transient"]
+        assert (self.outcome(), self.root().attributes[attr.RUN_FAILURES]) == ("failed", 1)
+
 
 def test_it_names_what_it_can_guard():
-    with pytest.raises(TypeError, match="agent or AgentWorkflow"):
+    with pytest.raises(TypeError, match="agent or AgentWorkflow, not object$"):
         guard(object())

@@ -46,7 +46,9 @@ def guard(agent: A, /, **options: Unpack[AgentOptions]) -> A:
     elif isinstance(agent, BaseWorkflowAgent):
         members = [agent]
     else:
-        raise TypeError(f"guard() takes a LlamaIndex agent or AgentWorkflow, not {agent!r}")
+        raise TypeError(
+            f"guard() takes a LlamaIndex agent or AgentWorkflow, not {type(agent).__name__}"
+        )
     checked = Guard(options)
     for member in members:
         graft(member, _GuardedSteps)
@@ -109,7 +111,11 @@ class _GuardedSteps:
         work = await ctx.store.get(key, default=[]) if key else []
         call = FrameworkCall(None, self.llm.metadata.model_name, [*llm_input, *work])
         await adrive(call.check())
-        output = await step(ctx, llm_input, *args, **kwargs)
+        try:
+            output = await step(ctx, llm_input, *args, **kwargs)
+        except BaseException as error:
+            call.fail(error)
+            raise
         call.report(lambda: _read_reply(output), output.response)
         return output
 
