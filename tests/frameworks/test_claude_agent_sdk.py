@@ -206,6 +206,23 @@ class TestClient(ClaudeScenarios):
         assert values(agents, attr.RUN_COST) == pytest.approx([0.0075, 0.0015])
         assert values(agents, attr.SESSION_ID) == [None, "later"]
 
+    def test_a_subclass_keeps_its_own_constructor(self):
+        driver, agent = self.driver, Agent([self.search])
+
+        class Support(sdk.ClaudeSDKClient):
+            def __init__(self, *, server):
+                super().__init__(driver.options(server, agent))
+
+        async def talk(server):
+            async with guard(Support, max_turns=1)(server=server) as client:
+                await client.query("first_task")
+                await answer_of(client.receive_response())
+
+        model = Model(first_task=[self.call(query="cats"), "Done"])
+        with driver.server(model) as server, pytest.raises(spanbrake.BudgetExceeded):
+            asyncio.run(talk(server))
+        assert len(model.seen["first_task"]) == 1
+
     def test_a_stop_that_was_never_read_raises_on_leaving(self):
         async def talk(client):
             await client.query("first_task")

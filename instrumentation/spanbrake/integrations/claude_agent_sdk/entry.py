@@ -28,7 +28,9 @@ def guard(entry: T, /, **options: Unpack[AgentOptions]) -> T:
         )
     tap.install()
     if isinstance(entry, type):
-        return cast(T, type(entry.__name__, (_Client, entry), {"_guard": Guard(options)}))
+        # A subclass goes first, so that its own constructor and methods lead to the guarded ones.
+        bases = (_Client,) if entry is ClaudeSDKClient else (entry, _Client)
+        return cast(T, type(entry.__name__, bases, {"_guard": Guard(options)}))
     return cast(T, _guard_query(entry, Guard(options)))
 
 
