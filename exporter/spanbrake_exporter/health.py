@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -60,12 +61,13 @@ def check_destinations(destinations: list[Destination], home: Path) -> list[Chec
 def _check(destination: Destination, home: Path) -> Check:
     if not isinstance(destination, Otlp):
         return _check_store(home)
-    transport = destination.connect(home)
-    try:
-        result = transport.send(b"")  # a request with no spans, which leaves nothing behind
-    finally:
-        transport.close()
     name, address = destination.name, destination.address
+    try:
+        with closing(destination.connect(home)) as transport:
+            result = transport.send(b"")  # a request with no spans, which leaves nothing behind
+    except Exception as error:  # its text may quote a proxy's password
+        detail = f"{address}: no request could be made ({type(error).__name__})"
+        return Check(name, "fault", detail, "Check HTTP_PROXY, HTTPS_PROXY and the certificates.")
     if result.verdict is Verdict.ACCEPTED:
         return Check(name, "ok", f"{address} accepts requests")
     detail = f"{address}: {result.detail}"

@@ -2,6 +2,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanbrake_exporter import DurableSpanProcessor, Otlp, choose_destinations
+from spanbrake_exporter.health import check_destinations
 from spanbrake_exporter.settings import Settings
 
 OTEL_CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -112,3 +113,11 @@ def test_bad_headers_are_reported_without_being_quoted(monkeypatch, caplog):
     assert "hunter2" not in caplog.text
     with pytest.raises(ValueError, match="printable"):
         Otlp(headers={"x-key": "a\r\nInjected: b"})
+
+
+def test_a_proxy_that_cannot_be_used_is_a_fault_and_no_crash(monkeypatch, backend, home):
+    monkeypatch.setenv("HTTP_PROXY", "socks5://ann:hunter2@127.0.0.1")
+    (check,) = check_destinations([Otlp(backend.url)], home)
+    assert check.status == "fault"
+    assert "HTTP_PROXY" in check.next_step
+    assert "hunter2" not in str(check)
