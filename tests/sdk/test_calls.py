@@ -284,6 +284,45 @@ def test_foundry(api, traced, options):
     assert total(traced.models, "gen_ai.usage.cost") == pytest.approx(COST)
 
 
+# Each has a key or a token of its own, so that it looks for no cloud's credentials.
+PLATFORMS = {
+    "AnthropicBedrockMantle": {"api_key": "x", "aws_region": "us-east-1"},
+    "AnthropicAWS": {"api_key": "x", "aws_region": "us-east-1", "workspace_id": "w"},
+    "AnthropicGoogleCloud": {"token_provider": lambda: "x", "project": "p", "workspace_id": "w"},
+}
+
+
+@needs_new_sdk
+@pytest.mark.parametrize("style", [create, stream, acreate])
+@pytest.mark.parametrize(
+    ("platform", "model", "provider", "cost"),
+    [
+        ("AnthropicBedrockMantle", f"anthropic.{MODEL}", "aws.bedrock", 1.1 * COST),  # regional
+        ("AnthropicAWS", MODEL, "anthropic", COST),
+        ("AnthropicGoogleCloud", MODEL, "anthropic", COST),
+    ],
+)
+def test_other_platforms(platform, model, provider, cost, style, api, traced, options, monkeypatch):
+    monkeypatch.setitem(REQUEST, "model", model)
+    settings = {"base_url": api.url, **PLATFORMS[platform], **options}
+
+    async def awaited():
+        async with getattr(anthropic, f"Async{platform}")(**settings) as client:
+            await style(client.messages)
+
+    api.script(ApiError(529, retry_after=0.001), says())
+    with spanbrake.agent("a", budget_usd=1) as run:
+        if style in AWAITED:
+            asyncio.run(awaited())
+        else:
+            with getattr(anthropic, platform)(**settings) as client:
+                style(client.messages)
+    (span,) = traced.models
+    assert span.attributes["gen_ai.provider.name"] == provider
+    assert span.attributes["gen_ai.usage.cost"] == run.cost_usd == pytest.approx(cost)
+    assert run.outcome == "recovered"
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_batch_results_cost_half_and_count_once(is_async, api, client, traced, options):
     api.script(says("one"), says("two"))
