@@ -217,5 +217,5 @@ class TestLlamaIndex(Scenarios):
 
 
 def test_it_names_what_it_can_guard():
-    with pytest.raises(TypeError, match="agent or AgentWorkflow, not object$"):
+    with pytest.raises(TypeError, match="agent or AgentWorkflow, not object"):
         guard(object())

@@ -227,9 +227,11 @@ def _read_reply(event: LLMCallCompletedEvent) -> Reply:
 
 def _before_tool(context: ToolCallHookContext) -> bool:
     kickoff, name = _running(), context.tool_name
+    # The hook gets a wrapper of the tool's run method. The decorator is on that, or on a function.
     method = getattr(context.tool, "func", None)
     tool = getattr(method, "__self__", method)
-    options = options_of(tool) if options_of(tool) is not PLAIN else options_of(method)
+    if (options := options_of(tool)) is PLAIN:
+        options = options_of(method)
     # A decorated function of this name carries the call on, with its approval and its recovery.
     is_carried_on = options.name == name
     admitted_as = ToolOptions(polling=options.polling) if is_carried_on else options
@@ -240,13 +242,18 @@ def _before_tool(context: ToolCallHookContext) -> bool:
         return False
     call.options = PLAIN if is_carried_on else options
     step.tokens.append(place.enter(call.inside()))
-    if isinstance(tool, BaseAgentTool):
-        asked = tool.sanitize_agent_name(str(context.tool_input.get("coworker")))
-        for agent in tool.agents:
-            if tool.sanitize_agent_name(agent.role) == asked and not isinstance(agent, _Guarded):
-                step.start_agent(agent.role.strip(), None)
-                break
+    coworker = _coworker_of(tool, context.tool_input)
+    if coworker is not None and not isinstance(coworker, _Guarded):  # else it starts its own run
+        step.start_agent(coworker.role.strip(), None)
     return True
+
+
+def _coworker_of(tool: object, arguments: dict[str, Any]) -> Any:
+    """The agent to which this call hands work, if it is a delegation."""
+    if not isinstance(tool, BaseAgentTool):
+        return None
+    asked = tool.sanitize_agent_name(str(arguments.get("coworker")))
+    return next((one for one in tool.agents if tool.sanitize_agent_name(one.role) == asked), None)
 
 
 def _on_tool_error(_: object, event: ToolUsageErrorEvent) -> None:

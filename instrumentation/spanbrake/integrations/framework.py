@@ -16,7 +16,7 @@ from spanbrake.runtime import place
 from spanbrake.runtime.agent import Agent, agent
 from spanbrake.runtime.lifetime import Lifetime
 from spanbrake.runtime.run import RunState, current_run
-from spanbrake.runtime.steps import Steps, adrive, drive
+from spanbrake.runtime.steps import Steps, drive
 from spanbrake_exporter.faults import is_on, warn_once
 
 if TYPE_CHECKING:
@@ -104,14 +104,15 @@ class Guard:
         self._options = options
         self._agent = self._named("agent")  # a bad option fails here, at set-up
 
-    def invocation(self, name: str | None = None) -> Invocation:
+    def invocation(self, name: str | None = None, *, may_join: bool = True) -> Invocation:
         """One use of the framework's agent, which the framework calls ``name``.
 
         It joins the enclosing run if it has nothing of its own to say: no options were given,
         and no tool of that run started it. Otherwise it is a run, or a sub-agent, of its own.
         """
         parent, call = current_run(), place.current_call.get()
-        if parent is not None and not self._options and (call is None or call.run is not parent):
+        is_in_tool = call is not None and call.run is parent
+        if parent is not None and may_join and not self._options and not is_in_tool:
             return Invocation(parent, None)
         named = self._named(name) if name and "name" not in self._options else self._agent
         lifetime = named.lifetime(parent)
@@ -123,8 +124,8 @@ class Guard:
 
 
 class Invocation:
-    """A scope for ``with`` or ``async with``. Where a framework tells of the start and the end
-    by separate hooks, use ``begin``, ``entered`` and ``end``. It also suits ``wrap_generator``.
+    """A scope for ``with``. Where a framework tells of the start and the end by separate hooks,
+    use ``begin``, ``entered`` and ``end``.
     """
 
     def __init__(self, run: RunState, lifetime: Lifetime | None) -> None:
@@ -146,9 +147,6 @@ class Invocation:
             yield
         finally:
             place.leave(tokens)
-
-    def saw(self, item: object) -> None:
-        """What a stream yields is the application's affair."""
 
     def end(self, error: BaseException | None, outcome: str | None = None) -> None:
         """If the run was stopped, raises ``Stopped``, whatever the framework made of it.
@@ -175,14 +173,7 @@ class Invocation:
         self._tokens = place.enter(drive(self.begin()))
         return self
 
-    async def __aenter__(self) -> Self:
-        self._tokens = place.enter(await adrive(self.begin()))
-        return self
-
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if not place.leave(self._tokens) and self._lifetime is not None:
             self.run.way_out = self._lifetime.outside
         self.end(error)
-
-    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.__exit__(None, error, None)

@@ -89,6 +89,19 @@ def admit_tool(name: str, arguments: Any, call_id: str, function: object) -> Ste
     return call
 
 
+def note_exception(call: ToolCall, error: BaseException) -> None:
+    """What came out of the framework's tool, unless a hook nearer to it has told the cause."""
+    if not isinstance(error, Exception):
+        call.cancelled(error)
+    elif call.error is None:
+        call.raised(error)
+
+
+def postpone(call: ToolCall) -> None:
+    """End a call that the framework will make again, as after its own approval. No failure."""
+    call.cancelled(GeneratorExit())
+
+
 def warning_to_add(call: ToolCall) -> str | None:
     """The warning to add to a tool's result, unless a hook will add it to the next request.
 

@@ -31,12 +31,20 @@ def graft(target: T, methods: type, guard: Guard | None = None) -> T:
         base: Any = type(target)
         # Past pydantic, which lets only fields be assigned.
         object.__setattr__(target, "__class__", _subclass(base, methods))
-    if guard is not None:
-        vars(target)[_KEY] = _Shared(guard)
+    return target if guard is None else give_guard(target, guard)
+
+
+def give_guard(target: T, guard: Guard) -> T:
+    vars(target)[_KEY] = _Shared(guard)
     return target
 
 
+def has_guard(target: object) -> bool:
+    return _KEY in getattr(target, "__dict__", ())
+
+
 def guard_of(target: object) -> Guard:
+    """The guard that it was given, or else one with no options."""
     shared: _Shared | None = vars(target).get(_KEY)
     return Guard({}) if shared is None else shared.guard
 

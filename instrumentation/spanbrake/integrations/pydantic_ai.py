@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from spanbrake.integrations.framework import AgentOptions, Guard, supported
-from spanbrake.integrations.framework_calls import FrameworkCall, admit_tool, warning_to_add
+from spanbrake.integrations.framework_calls import (
+    FrameworkCall,
+    admit_tool,
+    note_exception,
+    postpone,
+    warning_to_add,
+)
 from spanbrake.runtime import place
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
@@ -150,8 +156,8 @@ class Spanbrake(_Capability):
     ) -> Any:
         if _inner.get() is not self.guard:
             return await handler(args)
-        name = call.tool_name
-        ours = await adrive(admit_tool(name, dict(args), call.tool_call_id, _function(ctx, name)))
+        name, function = call.tool_name, _function_of(ctx, call.tool_name)
+        ours = await adrive(admit_tool(name, dict(args), call.tool_call_id, function))
         tokens = place.enter(ours.inside())
         try:
             result = None if ours.refusal is not None else await handler(args)
@@ -159,7 +165,9 @@ class Spanbrake(_Capability):
                 ours.returned(result)
         except BaseException as error:
             if ours.refusal is None or not isinstance(error, Exception):
-                _record(ours, error)
+                _record_exception(ours, error)
+                if (warning := warning_to_add(ours)) is not None:
+                    _add_warning(error, warning)
                 raise
         finally:
             place.leave(tokens)
@@ -179,7 +187,7 @@ class Spanbrake(_Capability):
         raise error
 
 
-def _function(ctx: RunContext[Any], name: str) -> object:
+def _function_of(ctx: RunContext[Any], name: str) -> object:
     """The function behind a tool, if it is one of a function toolset."""
     tool: Any = (getattr(ctx.tool_manager, "tools", None) or {}).get(name)
     while hasattr(tool, "source_tool"):
@@ -188,18 +196,19 @@ def _function(ctx: RunContext[Any], name: str) -> object:
     return getattr(schema, "function", None)
 
 
-def _record(call: ToolCall, error: BaseException) -> None:
-    if isinstance(error, CallDeferred | ApprovalRequired):  # it is made again in a later run
-        call.cancelled(GeneratorExit())
+def _record_exception(call: ToolCall, error: BaseException) -> None:
+    if isinstance(error, CallDeferred | ApprovalRequired):
+        postpone(call)
     elif isinstance(error, SkipToolExecution):
         call.returned(error.result)
-    elif not isinstance(error, Exception):
-        call.cancelled(error)
-    elif call.error is None:
-        cause = error.__cause__ if isinstance(error, ToolRetryError | ToolFailedError) else None
-        call.raised(cause if isinstance(cause, Exception) else error)
-    if (warning := warning_to_add(call)) is None:
-        return
+    elif isinstance(error, ToolRetryError | ToolFailedError):
+        note_exception(call, error.__cause__ or error)
+    else:
+        note_exception(call, error)
+
+
+def _add_warning(error: BaseException, warning: str) -> None:
+    """To an exception whose text the model is going to read."""
     if isinstance(error, ModelRetry | ToolFailed):
         error.message += f"\n\n{warning}"
     elif isinstance(error, ToolRetryError | ToolFailedError):

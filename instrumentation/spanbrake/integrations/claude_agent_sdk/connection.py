@@ -11,7 +11,7 @@ from typing import Any
 
 from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, ResultError
 
-from spanbrake.integrations.claude_agent_sdk.thread import Thread
+from spanbrake.integrations.claude_agent_sdk.agent import CliAgent
 from spanbrake.integrations.claude_agent_sdk.usage import Tally, Transcripts
 from spanbrake.integrations.framework import Guard
 from spanbrake.runtime import place
@@ -30,8 +30,8 @@ class Connection:
     def __init__(self, guard: Guard, options: ClaudeAgentOptions, *, is_one_run: bool) -> None:
         self._guard, self._given, self._is_one_run = guard, options, is_one_run
         self._caller = contextvars.copy_context()
-        self._main: Thread | None = None
-        self._helpers: dict[str, Thread] = {}
+        self._main: CliAgent | None = None
+        self._sub_agents: dict[str, CliAgent] = {}
         self._unheard: dict[str | None, RunState] = {}  # stopped runs, by their result's id
         self._ending: str | None = None  # of the run's last result; None while a turn is open
         self._is_closed = False
@@ -51,7 +51,7 @@ class Connection:
             options, hooks=hooks, include_partial_messages=True, forward_subagent_text=True
         )
 
-    def main(self) -> Thread:
+    def main(self) -> CliAgent:
         """The main agent. If no run is open, one opens where the last prompt came from."""
         if self._main is None:
             self._main, self._ending = self._caller.run(self._start, self._guard), None
@@ -60,7 +60,7 @@ class Connection:
     async def expect_prompt(self) -> None:
         """A prompt starts a run, unless work on the one before is still going on."""
         is_stopped = self._main is not None and self._main.run.root.stop is not None
-        if self._ending is not None and (is_stopped or not self._helpers):
+        if self._ending is not None and (is_stopped or not self._sub_agents):
             await self._end_run(None)
         self._caller = contextvars.copy_context()
 
@@ -73,8 +73,8 @@ class Connection:
         self._is_closed = True
         run = None if self._main is None else self._main.run
         is_told_by_result = isinstance(error, ResultError | GeneratorExit) and self._ending
-        while self._helpers:
-            await self._helpers.popitem()[1].end(None, "cancelled")
+        while self._sub_agents:
+            await self._sub_agents.popitem()[1].end(None, "cancelled")
         if run is not None and self._ending is None and run.root.stop is not None:
             self._unheard[None] = run
         await self._end_run(None if is_told_by_result else error)
@@ -104,38 +104,36 @@ class Connection:
                 yield frame
 
     async def _before_tool(self, event: Any, *_: object) -> Any:
-        thread = self._thread_of(event)
-        call = await thread.admit_tool(
-            event["tool_use_id"], event["tool_name"], event["tool_input"]
-        )
+        agent = self._agent_of(event)
+        call = await agent.admit_tool(event["tool_use_id"], event["tool_name"], event["tool_input"])
         answer: dict[str, Any] = {"hookEventName": "PreToolUse"}
         if call.refusal is not None:
             # Saying only that the run is not to continue would still let the tool run.
             answer.update(permissionDecision="deny", permissionDecisionReason=call.refusal)
         elif call.warning is not None:
             answer["additionalContext"] = call.warning
-        return {"hookSpecificOutput": answer, **_halt_if_stopped(thread.run)}
+        return {"hookSpecificOutput": answer, **_halt_if_stopped(agent.run)}
 
     async def _before_request(self, event: Any, *_: object) -> Any:
-        thread = self._thread_of(event)
+        agent = self._agent_of(event)
         try:
             self._transcripts.locate(event.get("transcript_path"))
-            if "prompt" in event and thread is self._main:
+            if "prompt" in event and agent is self._main:
                 self._ending = None
-            await thread.before_request(event.get("prompt"), event.get("tool_calls", ()))
+            await agent.before_request(event.get("prompt"), event.get("tool_calls", ()))
         except Exception:
             report_fault("check a request of the Claude Agent SDK")
-        return _halt_if_stopped(thread.run)
+        return _halt_if_stopped(agent.run)
 
     async def _read(self, frame: Frame) -> None:
         kind = frame.get("type")
         if kind == "stream_event":
             if not frame["event"]["type"].startswith("content_block"):
-                await self._thread_of(frame).read_event(frame["event"])
+                await self._agent_of(frame).read_event(frame["event"])
         elif kind == "assistant":
-            await self._thread_of(frame).read_blocks(frame)
+            await self._agent_of(frame).read_blocks(frame)
         elif kind == "user" and self._main is not None:
-            self._thread_of(frame).read_results(frame["message"])
+            self._agent_of(frame).read_results(frame["message"])
         elif kind == "system":
             await self._read_system(frame)
         elif kind == "result":
@@ -146,14 +144,14 @@ class Connection:
         if subtype == "init" and self._main is not None:
             self._main.model = frame.get("model", "").partition("[")[0]  # as in "name[1m]"
         elif subtype == "api_retry":
-            self._thread_of(frame).note_retry(frame.get("error_status"), str(frame.get("error")))
+            self._agent_of(frame).note_retry(frame.get("error_status"), str(frame.get("error")))
         elif subtype == "task_started" and frame.get("task_type") == "local_agent":
-            helper = self._helper(frame["task_id"], frame, frame.get("tool_use_id"))
-            await helper.before_request(frame.get("prompt"), ())
-        elif subtype == "task_notification" and frame.get("task_id") in self._helpers:
+            sub_agent = self._sub_agent(frame["task_id"], frame, frame.get("tool_use_id"))
+            await sub_agent.before_request(frame.get("prompt"), ())
+        elif subtype == "task_notification" and frame.get("task_id") in self._sub_agents:
             outcome = {"failed": "failed", "stopped": "cancelled"}.get(frame.get("status", ""))
-            await self._helpers[frame["task_id"]].end(None, outcome)
-            self._helpers.pop(frame["task_id"], None)
+            await self._sub_agents[frame["task_id"]].end(None, outcome)
+            self._sub_agents.pop(frame["task_id"], None)
         elif frame.get("state") == "idle" and self._ending is not None and not self._is_one_run:
             await self._end_run(None)
 
@@ -165,7 +163,7 @@ class Connection:
         await main.finish_reply()
         if frame.get("structured_output") is not None and not main.run.output_is_set:
             main.run.output = frame["structured_output"]
-        if not self._helpers:  # else their calls are in its total, and not yet in ours
+        if not self._sub_agents:  # else their calls are in its total, and not yet in ours
             for reply in self._tally.unseen(frame.get("modelUsage") or {}):
                 main.report_unseen(reply)
 
@@ -175,29 +173,29 @@ class Connection:
             ending, self._ending = self._ending or "cancelled", None
             await main.end(error, None if ending == "completed" else ending)
 
-    def _thread_of(self, source: Frame) -> Thread:
+    def _agent_of(self, source: Frame) -> CliAgent:
         if (agent_id := source.get("agent_id")) is None:
             return self.main()
-        return self._helper(agent_id, source, source.get("parent_tool_use_id"))
+        return self._sub_agent(agent_id, source, source.get("parent_tool_use_id"))
 
-    def _helper(self, agent_id: str, source: Frame, call_id: str | None) -> Thread:
-        if agent_id not in self._helpers:
+    def _sub_agent(self, agent_id: str, source: Frame, call_id: str | None) -> CliAgent:
+        if agent_id not in self._sub_agents:
             name = source.get("subagent_type") or source.get("agent_type") or "sub-agent"
             tokens = place.enter(self._inside_tool(call_id) or self.main().place)
             try:
-                self._helpers[agent_id] = self._start(Guard({"name": name}), agent_id)
+                self._sub_agents[agent_id] = self._start(Guard({"name": name}), agent_id)
             finally:
                 place.leave(tokens)
-        return self._helpers[agent_id]
+        return self._sub_agents[agent_id]
 
-    def _start(self, guard: Guard, agent_id: str | None = None) -> Thread:
+    def _start(self, guard: Guard, agent_id: str | None = None) -> CliAgent:
         transcript = None if agent_id is None else self._transcripts.of(agent_id)
-        return Thread(guard.invocation("claude"), self._provider, self._tally, transcript)
+        return CliAgent(guard.invocation("claude"), self._provider, self._tally, transcript)
 
     def _inside_tool(self, call_id: str | None) -> place.Place | None:
-        for thread in (self._main, *self._helpers.values()):
-            if thread is not None and call_id in thread.tools:
-                return thread.tools[call_id].inside()
+        for agent in (self._main, *self._sub_agents.values()):
+            if agent is not None and call_id in agent.tools:
+                return agent.tools[call_id].inside()
         return None
 
     def _place_for(self, frame: Frame) -> place.Place | None:

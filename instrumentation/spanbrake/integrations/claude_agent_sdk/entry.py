@@ -24,7 +24,7 @@ def guard(entry: T, /, **options: Unpack[AgentOptions]) -> T:
     """
     if not callable(entry) or (isinstance(entry, type) and not issubclass(entry, ClaudeSDKClient)):
         raise TypeError(
-            f"guard takes query or the class ClaudeSDKClient, not a {type(entry).__name__}"
+            f"guard() takes query or the class ClaudeSDKClient, not {type(entry).__name__}"
         )
     tap.install()
     if isinstance(entry, type):
@@ -43,7 +43,7 @@ def _guard_query(query: Callable[..., Any], guard: Guard) -> Callable[..., Async
         transport: Transport | None = None,
     ) -> AsyncIterator[Message]:
         connection = Connection(guard, options or ClaudeAgentOptions(), is_one_run=True)
-        messages = query(prompt=prompt, options=connection.options, transport=tap.on(transport))
+        messages = query(prompt=prompt, options=connection.options, transport=tap.wrap(transport))
         try:
             # The SDK starts the CLI on the way to the first message.
             with connection.main().invocation.entered(), tap.connecting(connection):
@@ -68,7 +68,7 @@ class _Client(ClaudeSDKClient):
     def __init__(
         self, options: ClaudeAgentOptions | None = None, transport: Transport | None = None
     ) -> None:
-        super().__init__(options, tap.on(transport))
+        super().__init__(options, tap.wrap(transport))
 
     async def connect(self, prompt: Prompt | None = None) -> None:
         given = self.options

@@ -28,7 +28,7 @@ _connecting: ContextVar[list[Connection] | None] = ContextVar("spanbrake.claude"
 @functools.cache
 def install() -> None:
     def read_messages(original: Any, _: object, args: Any, kwargs: Any) -> Frames:
-        return _through_claimant(_claim(), original(*args, **kwargs))
+        return _tapped(original(*args, **kwargs))
 
     wrapt.wrap_function_wrapper(SubprocessCLITransport, "read_messages", read_messages)
 
@@ -43,7 +43,7 @@ def connecting(connection: Connection) -> Iterator[None]:
         _connecting.reset(token)
 
 
-def on(transport: Transport | None) -> Any:
+def wrap(transport: Transport | None) -> Any:
     """The application's own transport, if it has one, tapped in the same way."""
     return None if transport is None else _Tapped(transport)
 
@@ -53,16 +53,12 @@ class _Tapped:
         self._transport = transport
 
     def read_messages(self) -> Frames:
-        return _through_claimant(_claim(), self._transport.read_messages())
+        return _tapped(self._transport.read_messages())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
 
-def _claim() -> Connection | None:
+def _tapped(frames: Frames) -> Frames:
     waiting = _connecting.get()
-    return waiting.pop() if waiting else None
-
-
-def _through_claimant(connection: Connection | None, frames: Frames) -> Frames:
-    return frames if connection is None else connection.relay(frames)
+    return waiting.pop().relay(frames) if waiting else frames

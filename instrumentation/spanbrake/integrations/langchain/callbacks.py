@@ -110,9 +110,9 @@ class _Handler(BaseCallbackHandler):
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         opened = self._open.pop(run_id, None)
-        sources = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
-        if opened is None or isinstance(error, Stopped) or sources & {"anthropic", "openai"}:
-            return
+        packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+        if opened is None or isinstance(error, Stopped) or packages & {"anthropic", "openai"}:
+            return  # the call was refused, or a hook on its SDK has recorded the failure
         try:
             _begin(opened).fail(error)
         except Exception:
@@ -120,10 +120,10 @@ class _Handler(BaseCallbackHandler):
 
     def on_tool_error(self, error: BaseException, **details: Any) -> None:
         """The exception itself, which a ``ToolNode`` may go on to turn into text."""
+        if not isinstance(error, Exception) or isinstance(error, GraphBubbleUp):
+            return
         call = place.current_call.get()
-        is_failure = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
-        if call and is_failure and call.id and call.id == details.get("tool_call_id"):
-            assert isinstance(error, Exception)
+        if call and call.id and call.id == details.get("tool_call_id"):
             call.raised(error)
 
 

@@ -24,13 +24,13 @@ def guard(graph: G, /, **options: Unpack[AgentOptions]) -> G:
     """
     if not isinstance(graph, Pregel):
         raise TypeError(
-            "guard takes what create_agent() or StateGraph.compile() returns, "
-            f"not a {type(graph).__name__}"
+            "guard() takes what create_agent() or StateGraph.compile() returns, "
+            f"not {type(graph).__name__}"
         )
-    settings, kind = Guard(options), type(graph)
+    shared, kind = Guard(options), type(graph)
 
     def start(args: tuple[Any, ...], _: object) -> _GraphRun:
-        return _GraphRun(settings.invocation(args[0].name))
+        return _GraphRun(shared.invocation(args[0].name))
 
     callbacks.install()
     for node in _tool_nodes(graph):
@@ -43,9 +43,13 @@ def guard(graph: G, /, **options: Unpack[AgentOptions]) -> G:
 
 
 class _GraphRun:
+    """An invocation as ``wrap_generator`` takes it."""
+
     def __init__(self, invocation: Invocation) -> None:
-        self._invocation = invocation
-        self.begin, self.saw = invocation.begin, invocation.saw
+        self._invocation, self.begin = invocation, invocation.begin
+
+    def saw(self, item: object) -> None:
+        """What the graph yields is the application's affair."""
 
     def end(self, error: BaseException | None) -> None:
         # An interrupt or a handoff passes through a subgraph as an exception, but is no failure.

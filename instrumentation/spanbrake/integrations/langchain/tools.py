@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
-from spanbrake.integrations.framework_calls import admit_tool
+from spanbrake.integrations.framework_calls import admit_tool, note_exception, postpone
 from spanbrake.runtime import place
 from spanbrake.runtime.execute import with_warning
 from spanbrake.runtime.run import current_run
@@ -118,11 +118,9 @@ def _end_with(call: ToolCall, error: BaseException) -> None:
     if isinstance(error, ParentCommand):
         call.returned(_value_of(error.args[0]))
     elif isinstance(error, GraphBubbleUp):  # an interrupt: the tool runs again on resuming
-        call.cancelled(GeneratorExit())
-    elif not isinstance(error, Exception):
-        call.cancelled(error)
-    elif call.error is None:
-        call.raised(error)
+        postpone(call)
+    else:
+        note_exception(call, error)
     call.end()
 
 

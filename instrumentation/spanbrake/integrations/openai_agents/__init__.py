@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, TypeVar, Unpack
 
 from spanbrake.integrations.framework import AgentOptions, Guard, supported
+from spanbrake.integrations.grafting import give_guard
 
 with supported("openai_agents"):
     from agents import Agent
 
-    from spanbrake.integrations.openai_agents import runs, seams
+    from spanbrake.integrations.openai_agents import seams
 
 __all__ = ["guard"]
 
@@ -23,8 +24,6 @@ def guard(agent: A, /, **options: Unpack[AgentOptions]) -> A:
     are its sub-agents, and need a ``guard`` only for options of their own.
     """
     if not isinstance(agent, Agent):
-        raise TypeError(f"guard takes an agents.Agent, not {type(agent).__name__}")
-    Guard(options)  # a bad option fails here, and not in the first run
+        raise TypeError(f"guard() takes an agents.Agent, not {type(agent).__name__}")
     seams.install()
-    setattr(agent, runs.OPTIONS, options)
-    return agent
+    return give_guard(agent, Guard(options))

@@ -8,19 +8,20 @@ from typing import Any
 from agents import Agent, MaxTurnsExceeded, ModelResponse, RunHooks
 from agents.models import get_default_model
 
-from spanbrake.integrations.framework import AgentOptions, Guard, Invocation
+from spanbrake.integrations.framework import Invocation
 from spanbrake.integrations.framework_calls import FrameworkCall
+from spanbrake.integrations.grafting import guard_of
 from spanbrake.runtime import place
 from spanbrake.runtime.exchange import Reply
 from spanbrake.runtime.steps import Steps, adrive
 from spanbrake.tracing.usage import Usage
 
-OPTIONS = "_spanbrake_options"
+current_runner: ContextVar[GuardedRunner | None] = ContextVar(
+    "spanbrake.openai_agents", default=None
+)
 
-current_relay: ContextVar[Relay | None] = ContextVar("spanbrake.openai_agents", default=None)
 
-
-class Relay(RunHooks[Any]):
+class GuardedRunner(RunHooks[Any]):
     """The hooks of one run, which call the application's own.
 
     The starting agent is the run. Each agent that takes over by a handoff is a sub-agent of it,
@@ -30,35 +31,36 @@ class Relay(RunHooks[Any]):
     def __init__(self, agent: Agent[Any], hooks: RunHooks[Any] | None, run_config: Any) -> None:
         self._theirs = hooks or RunHooks()
         for name in dir(RunHooks):
-            if name.startswith("on_") and name not in vars(Relay):
+            if name.startswith("on_") and name not in vars(GuardedRunner):
                 setattr(self, name, getattr(self._theirs, name))
         is_mapping = isinstance(run_config, dict)
         self._model = run_config.get("model") if is_mapping else getattr(run_config, "model", None)
         self._agent = agent
-        self.whole = _invocation(agent, may_join=current_relay.get() is None)
-        self._stint: Invocation | None = None
+        self._whole = guard_of(agent).invocation(agent.name, may_join=current_runner.get() is None)
+        self._sub_agent: Invocation | None = None
         self._call: FrameworkCall | None = None
 
     def begin(self) -> Steps[place.Place]:
-        self._inside = self._start = yield from self.whole.begin()
+        self._inside = yield from self._whole.begin()
+        _, self._outer_call, self._context = self._inside
         return self._inside
 
     def is_between_tools(self) -> bool:
         call = place.current_call.get()
-        return call is None or call is self._start[1]
+        return call is None or call is self._outer_call
 
     def take_turn(self, agent: Agent[Any]) -> Steps[None]:
         """Make ``agent``'s run current in the task that is about to call its model and tools."""
         if agent is not self._agent:
-            stint, self._stint, self._agent = self._stint, None, agent
-            if stint is not None:
-                stint.end(None)
-            place.enter((self.whole.run, None, self._start[2]))
-            self._stint = _invocation(agent, may_join=False)
+            previous, self._sub_agent, self._agent = self._sub_agent, None, agent
+            if previous is not None:
+                previous.end(None)
+            place.enter((self._whole.run, None, self._context))
+            self._sub_agent = guard_of(agent).invocation(agent.name, may_join=False)
             # What tells one handoff from the next is the work done, not the call's id.
-            self._stint.run.opening = "handoff"
-            self._inside = yield from self._stint.begin()
-        if self._stint is not None and place.here()[0] is not self._stint.run:
+            self._sub_agent.run.opening = "handoff"
+            self._inside = yield from self._sub_agent.begin()
+        if self._sub_agent is not None and place.here()[0] is not self._sub_agent.run:
             place.enter(self._inside)  # undone with the task, or when the whole run is left
 
     def end(self, error: BaseException | None) -> None:
@@ -66,16 +68,16 @@ class Relay(RunHooks[Any]):
         outcome = None
         if self._call is not None and error is not None:
             self._call.fail(error)
-        if isinstance(error, MaxTurnsExceeded) and self.whole.run.root.stop is None:
+        if isinstance(error, MaxTurnsExceeded) and self._whole.run.root.stop is None:
             reason = "The runner reached max_turns with work left to do."
-            (self._stint or self.whole).run.fail("budget", reason, "max_turns", message=reason)
+            (self._sub_agent or self._whole).run.fail("budget", reason, "max_turns", message=reason)
             error, outcome = None, "turn_limit"
         try:
-            if self._stint is not None:
-                self._stint.end(error, outcome)
-                outcome = outcome or self._stint.run.ending
+            if self._sub_agent is not None:
+                self._sub_agent.end(error, outcome)
+                outcome = outcome or self._sub_agent.run.ending
         finally:
-            self.whole.end(error, outcome)
+            self._whole.end(error, outcome)
 
     async def on_llm_start(self, context: Any, agent: Any, *prompt: Any) -> None:
         call = FrameworkCall(None, _name_of(self._model or agent.model), prompt)
@@ -90,17 +92,12 @@ class Relay(RunHooks[Any]):
         await self._theirs.on_llm_end(context, agent, response)
 
     async def on_agent_end(self, context: Any, agent: Any, output: Any) -> None:
-        run = self.whole.run
+        run = self._whole.run
         if run.root.stop is not None:  # no further request will raise it
             raise run.stop_error()
         if not run.output_is_set:
             run.output = output
         await self._theirs.on_agent_end(context, agent, output)
-
-
-def _invocation(agent: Agent[Any], *, may_join: bool) -> Invocation:
-    options: AgentOptions = getattr(agent, OPTIONS, AgentOptions())
-    return Guard(options if may_join else {"name": agent.name, **options}).invocation(agent.name)
 
 
 def _name_of(model: Any) -> str:

@@ -21,8 +21,9 @@ from agents.run import AgentRunner
 from agents.tool import maybe_invoke_function_tool_failure_error_function as _error_as_output
 
 from spanbrake.guard.failures import Stopped
+from spanbrake.integrations.grafting import give_guard, guard_of, has_guard
 from spanbrake.integrations.openai_agents import tools
-from spanbrake.integrations.openai_agents.runs import OPTIONS, Relay, current_relay
+from spanbrake.integrations.openai_agents.runs import GuardedRunner, current_runner
 from spanbrake.runtime import place
 from spanbrake.runtime.steps import adrive, drive
 
@@ -42,62 +43,62 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     )
 
 
-def _relay_for(agent: Agent[Any], options: dict[str, Any]) -> Relay | None:
+def _runner_for(agent: Agent[Any], options: dict[str, Any]) -> GuardedRunner | None:
     hooks = options.get("hooks")
     if not isinstance(hooks, RunHooksBase | None):
         return None  # the SDK says what is wrong with them
-    if current_relay.get() is None and not hasattr(agent, OPTIONS):
+    if current_runner.get() is None and not has_guard(agent):
         return None
-    relay = options["hooks"] = Relay(agent, hooks, options.get("run_config"))
-    return relay
+    runner = options["hooks"] = GuardedRunner(agent, hooks, options.get("run_config"))
+    return runner
 
 
 @contextmanager
-def _entered(relay: Relay, inside: place.Place) -> Iterator[None]:
-    token, tokens = current_relay.set(relay), place.enter(inside)
+def _entered(runner: GuardedRunner, inside: place.Place) -> Iterator[None]:
+    token, tokens = current_runner.set(runner), place.enter(inside)
     try:
         yield
     except BaseException as error:
-        relay.end(error)
+        runner.end(error)
         raise
     finally:
         if place.leave(tokens):
-            current_relay.reset(token)
+            current_runner.reset(token)
 
 
 async def _run(original: Any, _: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
-    if (relay := _relay_for(starting_agent, options)) is None:
+    if (runner := _runner_for(starting_agent, options)) is None:
         return await original(starting_agent, input, **options)
-    with _entered(relay, await adrive(relay.begin())):
+    with _entered(runner, await adrive(runner.begin())):
         result = await original(starting_agent, input, **options)
-    relay.end(None)
+    runner.end(None)
     return result
 
 
 def _run_streamed(original: Any, _: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
-    if (relay := _relay_for(starting_agent, options)) is None:
+    if (runner := _runner_for(starting_agent, options)) is None:
         return original(starting_agent, input, **options)
-    with _entered(relay, drive(relay.begin())):
+    with _entered(runner, drive(runner.begin())):
         result = original(starting_agent, input, **options)
-    result.run_loop_task.add_done_callback(functools.partial(_end_stream, relay, result))
+    result.run_loop_task.add_done_callback(functools.partial(_end_stream, runner, result))
     return result
 
 
-def _end_stream(relay: Relay, result: Any, task: asyncio.Task[Any]) -> None:
+def _end_stream(runner: GuardedRunner, result: Any, task: asyncio.Task[Any]) -> None:
     error = asyncio.CancelledError() if task.cancelled() else task.exception()
     is_over_limit = result.max_turns is not None and result.current_turn > result.max_turns
     if error is None and is_over_limit and result.final_output is None:
         error = MaxTurnsExceeded("")  # only the stream raises it
     with suppress(Stopped):  # the stream raises what the task raised
-        relay.end(error)
+        runner.end(error)
 
 
 async def _get_all_tools(original: Any, agent: Agent[Any], *args: Any, **kwargs: Any) -> Any:
     """The SDK calls this at the start of each turn, and it covers MCP servers' tools too."""
     found = await original(*args, **kwargs)
     # Not in a tool, where the application may only be asking.
-    if (relay := current_relay.get()) is not None and relay.is_between_tools():
-        await adrive(relay.take_turn(get_public_agent(agent)))
+    if (runner := current_runner.get()) is not None and runner.is_between_tools():
+        await adrive(runner.take_turn(get_public_agent(agent)))
         for tool in found:
             tools.attach(tool)
     return found
@@ -105,9 +106,7 @@ async def _get_all_tools(original: Any, agent: Agent[Any], *args: Any, **kwargs:
 
 def _clone(original: Any, agent: Agent[Any], **changes: Any) -> Any:
     clone = original(**changes)
-    if hasattr(agent, OPTIONS):
-        setattr(clone, OPTIONS, getattr(agent, OPTIONS))
-    return clone
+    return give_guard(clone, guard_of(agent)) if has_guard(agent) else clone
 
 
 async def _tool_failed(original: Any, _: Any, **given: Any) -> Any:

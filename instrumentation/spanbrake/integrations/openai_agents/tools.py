@@ -22,9 +22,14 @@ from agents import (
     ToolOutputGuardrailData,
 )
 
-from spanbrake.integrations.framework_calls import admit_tool, warning_to_add
+from spanbrake.integrations.framework_calls import (
+    admit_tool,
+    note_exception,
+    postpone,
+    warning_to_add,
+)
 from spanbrake.integrations.openai.formats import arguments_of
-from spanbrake.integrations.openai_agents.runs import current_relay
+from spanbrake.integrations.openai_agents.runs import current_runner
 from spanbrake.runtime import place
 from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import adrive
@@ -63,7 +68,7 @@ class _Admission(ToolInputGuardrail[Any]):
 async def _admit(function: object, data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
     context, task = data.context, asyncio.current_task()
     # The SDK can be set to run guardrails both before and after its own approval.
-    if current_relay.get() is None or task is None or call_of(context) is not None:
+    if current_runner.get() is None or task is None or call_of(context) is not None:
         return _ALLOW
     arguments = arguments_of(context.tool_arguments)
     name, call_id = context.qualified_tool_name, context.tool_call_id
@@ -96,15 +101,12 @@ def _settle(call: ToolCall, task: asyncio.Task[Any]) -> None:
         return
     if task.cancelled():
         call.cancelled(asyncio.CancelledError())
-    elif (error := task.exception()) is None:
-        if isinstance(task.result(), FunctionToolResult):  # it waits for the SDK's own approval
-            call.cancelled(GeneratorExit())
-        elif call.error is None:
-            call.returned(task.result())  # what another guardrail put in its place
-    elif not isinstance(error, Exception):
-        call.cancelled(error)
+    elif (error := task.exception()) is not None:
+        note_exception(call, error)
+    elif isinstance(task.result(), FunctionToolResult):  # it waits for the SDK's own approval
+        postpone(call)
     elif call.error is None:
-        call.raised(error)
+        call.returned(task.result())  # what another guardrail put in its place
     call.end()
 
 
@@ -120,10 +122,10 @@ class _Executor:
         self._name, self.__wrapped__ = name, function
 
     def __call__(self, *args: Any) -> Any:
-        return self.__wrapped__(*args) if current_relay.get() is None else self._guarded(*args)
+        return self.__wrapped__(*args) if current_runner.get() is None else self._guarded(*args)
 
     async def _guarded(self, first: Any, *rest: Any) -> Any:
-        if rest:
+        if rest:  # a custom tool gets a context and its input, and a shell one request
             call_id, arguments = first.tool_call_id, {"input": rest[0]}
         else:
             call_id, action = first.data.call_id, first.data.action

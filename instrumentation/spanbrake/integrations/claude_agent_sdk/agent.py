@@ -20,7 +20,7 @@ from spanbrake.runtime.steps import adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 
 
-class Thread:
+class CliAgent:
     def __init__(
         self, invocation: Invocation, provider: str, tally: Tally, transcript: Transcript | None
     ) -> None:
