@@ -1,6 +1,5 @@
 """Forks, signals and deaths, with real processes."""
 
-import os
 import signal
 import socket
 import time
@@ -15,6 +14,9 @@ from support.otlp import Reply, wait_until
 
 # So long that nothing is sent unless an exit hook sends it; and time enough on a loaded machine.
 PATIENT = {"SPANBRAKE_FLUSH_INTERVAL": 600, "SPANBRAKE_EXIT_TIMEOUT": 60}
+
+# A signal that lands just as one long sleep begins is not handled until that sleep is over.
+IDLE = "[time.sleep(0.05) for _ in range(12_000)]"
 
 
 def names(backend):
@@ -33,10 +35,10 @@ def test_spans_are_sent_however_a_script_ends(launch, backend, ending, code):
 
 
 def test_sigterm_sends_the_spans_and_the_open_run_and_still_kills(launch, backend):
-    source = """
+    source = f"""
     set_up()
     with tracer.start_as_current_span("run", attributes=RUN):
-        emit("step"); ready(); time.sleep(600)
+        emit("step"); ready(); {IDLE}
     """
     process = launch(source, backend.otlp_env | PATIENT)
     await_ready(process)
@@ -63,7 +65,7 @@ def test_the_applications_sigterm_handler_still_runs(launch, backend, order):
         emit("goodbye"); sys.exit(7)
     {order}
     with tracer.start_as_current_span("outermost"):
-        ready(); time.sleep(600)
+        ready(); {IDLE}
     """
     process = launch(source, backend.otlp_env | PATIENT)
     await_ready(process)
@@ -93,9 +95,12 @@ def test_set_up_loads_nothing_heavy(launch, backend):
 
 def test_exit_does_not_wait_for_a_hanging_backend_and_loses_nothing(launch, backend, export):
     backend.default = Reply(hang=True)
-    variables = {"OTEL_EXPORTER_OTLP_TIMEOUT": 600, "SPANBRAKE_EXIT_TIMEOUT": 1}
-    source = "set_up(); emit('one'); ready(); input()"
-    process = launch(source, backend.otlp_env | variables, stdin=-1)
+    source = """
+    set_up(flush_interval=0.05, exit_timeout=0.2); emit("one"); input()
+    while not processor.stats().spooled:  # a busy machine may need longer than the exit allows
+        time.sleep(0.01)
+    """
+    process = launch(source, backend.otlp_env | {"OTEL_EXPORTER_OTLP_TIMEOUT": 600}, stdin=-1)
     wait_until(lambda: backend.requests)
     process.communicate("\n", timeout=60)
     backend.default = Reply()
@@ -106,8 +111,14 @@ def test_exit_does_not_wait_for_a_hanging_backend_and_loses_nothing(launch, back
 @pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["hooks", "no hooks"])
 def test_each_forked_child_exports_its_own_spans_once(launch, backend, fork):
     source = f"""
-    import ctypes
-    set_up(); emit("sent"); assert processor.force_flush(); emit("queued"); time.sleep(0.1)
+    import ctypes, pathlib
+    set_up(); emit("sent"); assert processor.force_flush(); emit("queued")
+    # Without Python's hooks, a child can hang unless every other thread was asleep.
+    states = "RR"
+    while len(states) - states.count("S") > 1:
+        time.sleep(0.1)
+        threads = pathlib.Path("/proc/self/task").glob("*/stat")
+        states = [thread.read_text().rpartition(") ")[2][0] for thread in threads]
     for child in range(3):
         if {fork}() == 0:
             emit(f"child {{child}}"); os._exit(0)
@@ -157,7 +168,7 @@ def test_a_child_that_is_told_to_stop_as_it_starts_does_stop(launch, backend):
     set_up()
     for _ in range(20):
         if (child := os.fork()) == 0:
-            time.sleep(5); os._exit(0)
+            time.sleep(60); os._exit(0)
         os.kill(child, signal.SIGTERM)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
     """
@@ -217,14 +228,15 @@ def test_celery_prefork_exports_every_task_once(launch, backend, tmp_path, is_re
 KILLED = """
 set_up(flush_interval=0.05)
 with tracer.start_as_current_span("finished", attributes=RUN | {"spanbrake.run.id": "r0"}):
-    processor.force_flush(100); time.sleep(0.3)
+    while not os.path.exists("home/spool.db"):  # until the run is journalled
+        time.sleep(0.01)
 with tracer.start_as_current_span("run", attributes=RUN):
     for step in "abc":
         with tracer.start_as_current_span(step, attributes={"spanbrake.run.id": "r1"}):
             pass
     while processor.stats().spooled < 8:
         processor.force_flush(100)
-    assert not processor.force_flush(); time.sleep(0.3)
+    assert not processor.force_flush()  # which saves the open run
     ready(); time.sleep(600)
 """
 
@@ -285,7 +297,8 @@ def test_a_request_in_flight_when_the_process_dies_is_sent_again(launch, backend
     successor = export(Otlp(backend.url))
     assert not successor.flush(0.3)  # a live process is sending it
     assert backend.spans == []
-    os.kill(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
     assert successor.flush()
     assert names(backend) == ["one"]
 
@@ -294,14 +307,20 @@ def test_a_request_in_flight_when_the_process_dies_is_sent_again(launch, backend
 def test_many_processes_share_one_spool_and_send_nothing_twice(launch, receiver):
     backend = receiver(default=Reply(503))
     source = """
-    set_up(flush_interval=0.02)
+    set_up(flush_interval=0.02); ready(); input()
     for n in range(300):
         emit(f"{os.getpid()} {n}"); time.sleep(0.001)
     ready()
     while not processor.force_flush(500):
         pass
     """
-    processes = [launch(source, backend.otlp_env) for _ in range(4)]
+    processes = []
+    for _ in range(4):
+        processes.append(launch(source, backend.otlp_env, stdin=-1))
+        await_ready(processes[-1])  # it has read the script, which the next launch writes again
+    for process in processes:
+        process.stdin.write("\n")
+        process.stdin.close()
     for process in processes:
         await_ready(process)
     backend.default = Reply(delay=0.02)
@@ -313,6 +332,7 @@ def test_a_disk_that_fills_up_loses_nothing_while_the_process_lives(launch, back
     backend.default = Reply(503)
     source = """
     import resource
+    sys.dont_write_bytecode = True  # Python would keep a .pyc that the limit cut short
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
     set_up(flush_interval=0.02)
     for n in range(30):
