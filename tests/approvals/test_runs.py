@@ -132,16 +132,16 @@ def test_a_person_can_have_a_safe_tool_tried_again_but_not_an_unsafe_one(traced)
     assert len(calls) == 3
 
 
-def test_a_wait_is_no_error_and_spends_no_time_budget(traced, pay, paid):
+def test_a_wait_is_no_error_and_spends_no_time_budget(traced, pay, paid, monkeypatch):
     def slow(request):
-        time.sleep(2.1)
+        monkeypatch.setattr("spanbrake.guard.budget.monotonic", lambda: time.monotonic() + 3600)
         return "approve"
 
-    with spanbrake.agent("billing", max_seconds=2, approvals=Approvals([slow])) as run:
+    with spanbrake.agent("billing", max_seconds=600, approvals=Approvals([slow])) as run:
         pay(5)
         spanbrake.tool(name="next")(lambda: None)()
     assert (paid, run.outcome) == ([5], "completed")
-    assert traced.agents[0].attributes["spanbrake.run.paused_seconds"] >= 2.1
+    assert traced.agents[0].attributes["spanbrake.run.paused_seconds"] >= 3600
     assert StatusCode.ERROR not in {span.status.status_code for span in traced.spans}
 
 

@@ -179,6 +179,7 @@ class ClaudeScenarios(Scenarios):
 
 class TestClient(ClaudeScenarios):
     driver = ClientDriver()
+    test_the_example_runs = None  # it uses query
 
     def chat(self, model, talk, agent=None, **options):
         async def main(server):

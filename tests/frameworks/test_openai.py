@@ -282,7 +282,9 @@ def test_an_image_is_neither_exported_nor_estimated_as_text(server, captured):
 
 
 @pytest.mark.parametrize("how", ["closed", "dropped", "unread"])
-def test_a_stream_that_is_left_early_ends_with_an_estimate(server, captured, api, how):
+def test_a_stream_that_is_left_early_ends_with_an_estimate(server, captured, api, how, request):
+    gc.freeze()  # so that collecting looks only at this test's objects
+    request.addfinalizer(gc.unfreeze)
     server.script(Reply("word " * 100, breaks="hang"))
     stream = create(server.client(), api, stream=True)
     if how != "unread":

@@ -109,11 +109,13 @@ async def streamed(agent, prompt, **options):
 @pytest.mark.slow
 class TestChatCompletions(Scenarios):
     driver = ChatDriver()
+    test_the_example_runs = None  # it is the same for every driver
 
 
 @pytest.mark.slow
 class TestAModelThatNoHookSees(Scenarios):
     driver = UnhookedDriver()
+    test_the_example_runs = None
     test_replies_without_usage_spend_a_budget = replies_without_usage_spend_a_budget
 
 

@@ -111,6 +111,8 @@ DRIVER = AnthropicDriver()
 
 
 class PydanticScenarios(Scenarios):
+    test_the_example_runs = None  # it needs no driver, and runs once below
+
     @pytest.fixture(autouse=True)
     def _share_the_provider(self, _traced):
         self.driver.provider = self.captured.provider
@@ -123,10 +125,6 @@ class PydanticScenarios(Scenarios):
 
         with self.driver.server(model) as server:
             return asyncio.run(main())
-
-    def test_the_example_runs(self, tmp_path):
-        self.driver = DRIVER  # the example names a Claude model
-        super().test_the_example_runs(tmp_path)
 
     @pytest.mark.parametrize(
         "answer",
@@ -247,6 +245,7 @@ class TestWithItsOwnInstrumentation(PydanticScenarios):
 
 class TestAnthropic(PydanticScenarios):
     driver = DRIVER
+    test_the_example_runs = Scenarios.test_the_example_runs
 
     def test_its_own_request_limit_is_the_outcome(self):
         def limited(agent, prompt):

@@ -92,7 +92,7 @@ def test_usage_is_as_given_or_grows_with_the_conversation(server, client):
 
 
 def test_the_sdk_retries_errors_and_lost_connections(server):
-    server.script(ApiError(429, retry_after=0.01), Disconnect(), "At last")
+    server.script(Disconnect(), ApiError(429, retry_after=0.01), "At last")
     assert server.client().messages.create(**ASK).content[0].text == "At last"
     assert len(server.requests) == 3
 

@@ -3,6 +3,7 @@
 import json
 import socket
 import socketserver
+import ssl
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -96,8 +97,11 @@ class ScriptedServer:
     def _client_options(self, http_client: Callable[..., object], options: Json) -> Json:
         options = {"base_url": self.url, "api_key": "scripted", **options}
         if "http_client" not in options:
-            # A proxy named in the environment could not reach this machine's loopback.
-            options["http_client"] = http_client(mounts={f"all://{_HOST}": None})
+            options["http_client"] = http_client(
+                mounts={f"all://{_HOST}": None},  # a proxy could not reach this machine's loopback
+                # It trusts nobody. Loading the usual certificates is most of a client's cost.
+                verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            )
         return options
 
     def _respond(self, target: str, headers: dict[str, str], body: bytes | None) -> Response:
