@@ -12,7 +12,6 @@ from spanbrake_exporter._lineage import Place
 from spanbrake_exporter._records import Attributes, Record
 from spanbrake_exporter.faults import warn_once
 
-_OBSERVATION = "langfuse.observation."
 _TYPES = {
     "chat": "generation",
     "text_completion": "generation",
@@ -117,16 +116,16 @@ def _generation(record: Record) -> Attributes:
     attributes = record.attributes
     added: Attributes = {}
     if attr.INPUT_TOKENS in attributes or attr.OUTPUT_TOKENS in attributes:
-        added[f"{_OBSERVATION}usage_details"] = orjson.dumps(_usage(attributes)).decode()
+        added["langfuse.observation.usage_details"] = orjson.dumps(_usage(attributes)).decode()
     if attr.COST in attributes:
         costs = {
             name: _number(attributes[key]) for name, key in _COSTS.items() if key in attributes
         }
-        added[f"{_OBSERVATION}cost_details"] = orjson.dumps(costs).decode()
+        added["langfuse.observation.cost_details"] = orjson.dumps(costs).decode()
     if attr.TIME_TO_FIRST_CHUNK in attributes:
         wait = _number(attributes[attr.TIME_TO_FIRST_CHUNK])
         moment = datetime.fromtimestamp(min(record.start / 1e9 + wait, record.end / 1e9), UTC)
-        added[f"{_OBSERVATION}completion_start_time"] = moment.isoformat()
+        added["langfuse.observation.completion_start_time"] = moment.isoformat()
     return added
 
 

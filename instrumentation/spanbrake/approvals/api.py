@@ -18,8 +18,9 @@ from spanbrake.approvals.records import (
     Request,
     StoreError,
     UnknownRequest,
+    report_store_fault,
 )
-from spanbrake_exporter.faults import logger, warn_once
+from spanbrake_exporter.faults import warn_once
 from spanbrake_exporter.settings import Settings
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Approvals:
             with opened(self.url, home) as store:
                 first = store.first_of(run_id) if store else None
         except Exception as error:
-            _report(error)
+            report_store_fault(error)
             return None
         ids = (int(first.trace_id, 16), int(first.span_id, 16)) if first else (0, 0)
         return ids if all(ids) else None
@@ -105,7 +106,7 @@ class Approvals:
                 waiter = Waiter(question, self.channels, self.timeout, loop)
                 attend(place, waiter)
             except Exception as error:
-                _report(error)
+                report_store_fault(error)
                 refused.set_result(Decision(None, "store_failed"))
         if refused.done():
             yield refused
@@ -208,8 +209,3 @@ def _parse(url: str) -> Path | str:
     if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
         return Path(rest[1:]).expanduser().absolute()
     raise _BadUrl("the approvals URL must be postgresql://... or sqlite:///PATH")
-
-
-def _report(error: Exception) -> None:
-    why = error if isinstance(error, StoreError) else type(error).__name__
-    logger.warning("spanbrake could not use the approvals store: %s", why)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Final, Literal, TypeAlias
 
+from spanbrake_exporter.faults import logger
+
 Kind: TypeAlias = Literal["approval", "escalation"]
 State: TypeAlias = Literal["pending", "decided", "timeout", "channel_failed"]
 Reason: TypeAlias = Literal[
@@ -25,6 +27,12 @@ CHOICES: Final[Mapping[Kind, tuple[str, ...]]] = {
 
 class StoreError(Exception):
     """The store of requests cannot be reached or read."""
+
+
+def report_store_fault(error: Exception) -> None:
+    # Only our own message is known to hold no password.
+    why = error if isinstance(error, StoreError) else type(error).__name__
+    logger.warning("spanbrake could not use the approvals store: %s", why)
 
 
 class UnknownRequest(LookupError):

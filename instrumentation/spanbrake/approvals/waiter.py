@@ -55,7 +55,7 @@ class Waiter:
         self._token = os.urandom(12).hex()
         self._reports: list[_Report] = []
         self._notified = False
-        self._hopes = 0  # ways in which a person has been or may be reached
+        self._ways = 0  # in which a person has been, or may yet be, reached
 
     def open(self, store: Store, is_watched: Callable[[str], bool]) -> Request | Decision:
         """Pick up the request or store a new one. A decision means that neither can be done."""
@@ -77,7 +77,7 @@ class Waiter:
         self.deadline = min(self.deadline, request.expires_at.timestamp())
         # A message outlives the process that sent it. A prompt does not.
         due = [one for one in self._channels if not self._notified or isinstance(one, Terminal)]
-        self._hopes = len(due) + self._notified
+        self._ways = len(due) + self._notified
         for channel in due if request.state == "pending" else ():
             threading.Thread(
                 target=self._context.copy().run,
@@ -97,7 +97,7 @@ class Waiter:
             return Decision(request_id, "store_failed")
         if time.time() >= self.deadline:
             store.give_up(request_id, "timeout")
-        elif sum(not report.reached for report in reports) == self._hopes:
+        elif sum(not report.reached for report in reports) == self._ways:
             store.give_up(request_id, "channel_failed")
         taken = store.take(request_id, self._token)
         request = store.get(request_id)
@@ -116,9 +116,7 @@ class Waiter:
         name = getattr(channel, "__qualname__", type(channel).__name__)
         try:
             report = _Report(channel, True, _choice(self._call(channel, request), request))
-        except (
-            BaseException
-        ) as error:  # the thread ends here, so nothing is gained by passing it on
+        except BaseException as error:  # nothing above this thread could handle it
             report = _Report(channel, False)
             # Another's message may quote a URL with a key in it.
             why = error if isinstance(error, ChannelError) else f"it raised {type(error).__name__}"

@@ -10,10 +10,15 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from spanbrake.approvals.records import Decision, Request, StoreError, UnknownRequest
+from spanbrake.approvals.records import (
+    Decision,
+    Request,
+    StoreError,
+    UnknownRequest,
+    report_store_fault,
+)
 from spanbrake.approvals.store import Store
 from spanbrake.approvals.waiter import Waiter, stop_tracing_here
-from spanbrake_exporter.faults import logger
 
 _POLL_EVERY = 0.25
 _RETRY_EVERY = 1.0
@@ -93,16 +98,16 @@ class _Watcher:
         store = self._store = self._store or Store(self._place)
         for some in _in_batches(one for one in due if not (one.request or one.future.done())):
             self._open(store, some)
-        stirred = {waiter: waiter.request.id for waiter in due if waiter.request}
+        changed = {waiter: waiter.request.id for waiter in due if waiter.request}
         if self._failing or time.monotonic() >= self._next_poll:
             pending, now = store.still_pending(self.watched), time.time()
             for waiter, request_id in self._waiting.items():
                 if self._failing or request_id not in pending or now >= waiter.deadline:
-                    stirred[waiter] = request_id
+                    changed[waiter] = request_id
             self._next_poll = time.monotonic() + _POLL_EVERY
-        for some in _in_batches(one for one in stirred if one.abandoned or not one.future.done()):
+        for some in _in_batches(one for one in changed if one.abandoned or not one.future.done()):
             with store.batch():
-                decisions = [_advance(store, waiter, stirred[waiter]) for waiter in some]
+                decisions = [_advance(store, waiter, changed[waiter]) for waiter in some]
             for waiter, decision in zip(some, decisions, strict=True):
                 if decision:
                     self._finish(waiter, decision)
@@ -135,8 +140,7 @@ class _Watcher:
     def _outage(self, due: list[Waiter], error: Exception) -> None:
         """Refuse what could not be stored. What was stored waits on, until its deadline."""
         if not self._failing:
-            why = error if isinstance(error, StoreError) else type(error).__name__
-            logger.warning("spanbrake: the approvals store failed: %s", why)
+            report_store_fault(error)
         self._failing = True
         self._next_poll = time.monotonic() + _RETRY_EVERY
         for waiter in due:

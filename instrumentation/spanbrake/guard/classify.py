@@ -110,9 +110,14 @@ def _seconds(value: str | None, unit: float) -> float | None:
     try:
         return float(value) * unit
     except (TypeError, ValueError):
-        from email.utils import parsedate_to_datetime
+        return _seconds_until(str(value))
+
+
+def _seconds_until(date: str) -> float | None:
+    from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
+
     try:
-        moment = parsedate_to_datetime(str(value))
+        moment = parsedate_to_datetime(date)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
     except (ValueError, OverflowError):
         return None

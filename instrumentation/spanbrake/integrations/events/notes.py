@@ -33,6 +33,9 @@ class _Note:
         self._content.update(given)
         return self
 
+    def fail(self, kind: str, reason: str, error_type: str, message: str) -> None:
+        self.end("failed", self.run.fail(kind, reason, error_type, message=message))
+
     def end(self, outcome: str = "completed", record: FailureRecord | None = None) -> None:
         recorder = self.run.recorder
         if self._is_pause:
@@ -119,17 +122,13 @@ def hook_completed(
         require_outcome(outcome, get_args(HookOutcome))
     source = Source("hook_completed", session, agent, fields)
     note = _close(source, "hook", "hook_id", hook_id).add(source, output=output)
-    if not error and outcome != "failed":
-        note.end(outcome or "completed")
-    elif isinstance(error, Exception):
+    if isinstance(error, Exception):
         kind, name = note.run.diagnose(error).type, type(error).__name__
-        reason = f"A hook failed with {name}."
-        note.end("failed", note.run.fail(kind, reason, name, message=describe_error(error)))
+        note.fail(kind, f"A hook failed with {name}.", name, describe_error(error))
+    elif error or outcome == "failed":
+        note.fail("unknown", "A hook failed.", "hook_error", str(error or ""))
     else:
-        message = str(error or "")
-        note.end(
-            "failed", note.run.fail("unknown", "A hook failed.", "hook_error", message=message)
-        )
+        note.end(outcome or "completed")
 
 
 def human_wait(
@@ -177,8 +176,7 @@ def error(
     source = Source("error", session, agent, fields)
     note = _Note(source, "error", "event").add(source, traceback=traceback)
     reason = f"The agent {source.agent} reported {error_type}."
-    record = note.run.fail(classify_code(error_type), reason, error_type, message=str(message))
-    note.end("failed", record)
+    note.fail(classify_code(error_type), reason, error_type, str(message))
 
 
 def human_pause(
