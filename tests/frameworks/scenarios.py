@@ -235,6 +235,24 @@ class Scenarios:
         assert span.attributes[attr.FAILURE_TYPE] == record.type
         assert self.outcome() == "recovered"
 
+    def test_by_default_nothing_of_ours_holds_content(self, caplog):
+        def lookup(order: str) -> str:
+            """Find an order."""
+            raise LookupError("No zebracorn")
+
+        helper = Agent([self.search, lookup], name="helper")
+        model = Model(
+            first_task=[self.driver.delegation(helper, "second_task zebracorn")],
+            second_task=[self.call("lookup", order="zebracorn"), self.call(query="zebracorn")],
+        )
+        with pytest.raises(spanbrake.LoopDetected) as stop:
+            self.play(model, Agent(helpers=[helper]), prompt="first_task zebracorn")
+        # Pydantic AI's instrumentation writes content on its own spans unless it is told not to.
+        spans = [s for s in self.captured.spans if s.instrumentation_scope.name != "pydantic-ai"]
+        logged = [record.getMessage() for record in caplog.records if record.name == "spanbrake"]
+        assert "zebracorn" in str(stop.value.record.input)
+        assert "zebracorn" not in str([stop.value, logged, *(span.to_json() for span in spans)])
+
     def test_an_api_error_fails_the_run(self):
         with pytest.raises(Exception, match="The request is wrong"):
             self.play(Model(first_task=[ApiError(400, "The request is wrong")]), Agent())

@@ -22,6 +22,7 @@ if needs("langchain"):
     from langchain_core.tools import InjectedToolCallId, StructuredTool
     from langchain_openai import ChatOpenAI
     from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.errors import GraphRecursionError
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode, tools_condition
     from langgraph.types import Command, interrupt
@@ -336,6 +337,18 @@ class TestCreateAgent(LangChainScenarios):
         assert [message.text for message in state["messages"][-2:]] == ["Yes", "Done"]
         assert values(self.captured.agents, attr.RUN_OUTCOME) == ["completed"] * 4
         assert values(self.captured.tools, attr.OUTCOME) == ["unfinished", None]
+
+    def test_the_graphs_own_recursion_limit_is_the_outcome(self):
+        def make(model):
+            inner = guard(create_agent(model, [self.search]), name="inner")
+            graph = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
+            return guard(graph.compile())
+
+        model = Model(first_task=[self.call(query=f"topic {number}") for number in range(9)])
+        with pytest.raises(GraphRecursionError):
+            self.invoke(model, make, config={"recursion_limit": 4})
+        assert values(self.captured.agents, attr.RUN_OUTCOME) == ["turn_limit"] * 2
+        assert self.root().attributes[attr.RUN_FAILURES] == 1
 
     def test_a_saved_thread_can_go_on_after_a_stop(self):
         model = Model(first_task=[*[self.call(query="refunds")] * 5, "Done"])

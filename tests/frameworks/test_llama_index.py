@@ -165,6 +165,12 @@ class TestLlamaIndex(Scenarios):
                 Model(first_task=[self.call(query="cats")]), Agent([direct], {"max_tool_calls": 1})
             )
 
+    def test_its_own_iteration_limit_is_the_outcome(self):
+        model = Model(first_task=[self.call(query=f"topic {number}") for number in range(9)])
+        with DRIVER.server(model) as server, pytest.raises(Exception, match="Max iterations"):
+            run(DRIVER.build(server, Agent([self.search])), max_iterations=2)
+        assert self.outcome() == "turn_limit"
+
     def test_cancel_run_ends_the_run_as_cancelled(self):
         async def cancel(server):
             began = asyncio.Event()

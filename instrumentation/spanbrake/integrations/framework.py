@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypedDict
 
-from spanbrake.guard.failures import FailureRecord
+from spanbrake.guard.failures import FailureRecord, describe_error
 from spanbrake.guard.loops import LoopDetector
 from spanbrake.guard.policy import Gate
 from spanbrake.guard.recovery import RecoveryPolicy
@@ -147,6 +147,14 @@ class Invocation:
             yield
         finally:
             place.leave(tokens)
+
+    def note_limit(self, limit: str, error: BaseException) -> None:
+        """The framework gave up at a ``limit`` of its own. End the run with an outcome next."""
+        run, message = self.run, describe_error(error)
+        was_noted = bool(run.failures) and run.failures[-1].message == message  # by a sub-agent
+        if run.root.stop is None and not was_noted:
+            reason = f"The agent {run.name} reached {limit} with work left to do."
+            run.fail("budget", reason, limit, message=message)
 
     def end(self, error: BaseException | None, outcome: str | None = None) -> None:
         """If the run was stopped, raises ``Stopped``, whatever the framework made of it.

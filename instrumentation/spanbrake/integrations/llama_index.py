@@ -27,7 +27,7 @@ with supported("llama_index"):
     from llama_index.core.callbacks.token_counting import get_tokens_from_response
     from llama_index.core.llms import ChatResponse, TextBlock
     from llama_index.core.tools import AsyncBaseTool, FunctionTool, ToolOutput
-    from workflows.errors import WorkflowCancelledByUser
+    from workflows.errors import WorkflowCancelledByUser, WorkflowRuntimeError
     from workflows.handler import WorkflowHandler
     from workflows.runtime.types.results import WaitingForEvent
 
@@ -82,8 +82,7 @@ def _end_with(handler: WorkflowHandler, invocation: Invocation) -> None:
         try:
             event = await result()
         except BaseException as error:
-            is_cancelled = isinstance(error, WorkflowCancelledByUser)
-            invocation.end(asyncio.CancelledError() if is_cancelled else error)
+            _end_on(error, invocation)
             raise
         invocation.end(None)
         return event
@@ -97,6 +96,16 @@ def _end_with(handler: WorkflowHandler, invocation: Invocation) -> None:
     finished = asyncio.create_task(finish())
     finished.add_done_callback(settle)
     handler.stop_event_result = lambda: finished  # type: ignore[assignment,method-assign,return-value]
+
+
+def _end_on(error: BaseException, invocation: Invocation) -> None:
+    if isinstance(error, WorkflowCancelledByUser):
+        invocation.end(asyncio.CancelledError())
+    elif isinstance(error, WorkflowRuntimeError) and str(error).startswith("Max iterations"):
+        invocation.note_limit("max_iterations", error)
+        invocation.end(None, "turn_limit")
+    else:
+        invocation.end(error)
 
 
 class _GuardedSteps:

@@ -100,9 +100,7 @@ class Spanbrake(_Capability):
             with invocation.entered():
                 result = await handler()
         except UsageLimitExceeded as error:
-            run.fail(
-                "budget", "The run reached its UsageLimits.", "UsageLimits", message=str(error)
-            )
+            invocation.note_limit("UsageLimits", error)
             invocation.end(None, "turn_limit" if "request_limit" in str(error) else "budget")
             raise
         except BaseException as error:

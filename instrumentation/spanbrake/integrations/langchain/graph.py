@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeVar, Unpack
 
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, GraphRecursionError
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
@@ -52,8 +52,13 @@ class _GraphRun:
         """What the graph yields is the application's affair."""
 
     def end(self, error: BaseException | None) -> None:
-        # An interrupt or a handoff passes through a subgraph as an exception, but is no failure.
-        self._invocation.end(None if isinstance(error, GraphBubbleUp) else error)
+        if isinstance(error, GraphRecursionError):
+            self._invocation.note_limit("recursion_limit", error)
+            self._invocation.end(None, "turn_limit")
+        elif isinstance(error, GraphBubbleUp):  # an interrupt or a handoff, and no failure
+            self._invocation.end(None)
+        else:
+            self._invocation.end(error)
 
 
 def _tool_nodes(runnable: object) -> Iterator[ToolNode]:

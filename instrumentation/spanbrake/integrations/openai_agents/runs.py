@@ -68,9 +68,8 @@ class GuardedRunner(RunHooks[Any]):
         outcome = None
         if self._call is not None and error is not None:
             self._call.fail(error)
-        if isinstance(error, MaxTurnsExceeded) and self._whole.run.root.stop is None:
-            reason = "The runner reached max_turns with work left to do."
-            (self._sub_agent or self._whole).run.fail("budget", reason, "max_turns", message=reason)
+        if isinstance(error, MaxTurnsExceeded):
+            (self._sub_agent or self._whole).note_limit("max_turns", error)
             error, outcome = None, "turn_limit"
         try:
             if self._sub_agent is not None:
