@@ -392,6 +392,13 @@ def test_retries_have_one_cap_and_end_in_the_fallback_model(server, captured, ap
     assert (run.outcome, run.turns, len(captured.models)) == ("recovered", 1, 1)
 
 
+def test_a_retry_names_no_model_if_the_request_named_none(server, captured):
+    server.script(ApiError(503, retry_after=0.001), Reply("Hi", usage=USAGE))
+    with spanbrake.agent("a"):
+        server.client().responses.create(prompt={"id": "pmpt_1"}, input="Hello")
+    assert server.requests == [{"prompt": {"id": "pmpt_1"}, "input": "Hello"}] * 2
+
+
 def test_a_warning_rescues_a_loop_of_undecorated_tools(captured, loop):
     warning, seen = warning_for_repeats("search"), []
 

@@ -177,6 +177,7 @@ def test_a_declined_try_is_priced_at_its_own_model_unless_it_was_free(
         ("Anthropic", " Claude-Opus-5-6[1m]", 4),
         ("aws.bedrock", "global.anthropic.claude-haiku-4-5-20251001-v1:0", 1),
         ("aws.bedrock", "us.anthropic.claude-haiku-4-5-20251001-v1:0", 1.1),
+        ("aws.bedrock", "anthropic.claude-haiku-4-5", 1.1),
         ("aws.bedrock", "anthropic.claude-3-haiku-20240307-v1:0:200k", 0.25),
         (
             "aws.bedrock",
@@ -214,6 +215,7 @@ def test_known_forms_of_a_name_resolve(provider, model, usd):
         ("anthropic", HAIKU + "-20251001" * 100_000),
         ("aws.bedrock", "us.anthropic.claude-sonnet-4-6-foo-v1:0"),
         ("aws.bedrock", "arn:aws:bedrock:us-east-1:1:application-inference-profile/a1b2"),
+        ("aws.bedrock", "anthropic.claude-haiku-4"),
         ("gcp.vertex_ai", "claude-sonnet-4-6-foo@20260101"),
         ("ollama", "gpt-4o"),
         ("openai", "whisper-1"),

@@ -52,7 +52,8 @@ def _attempts(receipt: Receipt, send: Any, options: Any, sdk: Any, parsed: list[
             raise error
         if parsed:
             receipt.discard(parsed.pop(), model)
-        options.json_data = {**options.json_data, "model": call.model}
+        if call.model != model:
+            options.json_data = {**options.json_data, "model": call.model}
         is_first = False
 
 

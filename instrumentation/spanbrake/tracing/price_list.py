@@ -95,11 +95,21 @@ def _find(provider_name: str, name: str) -> tuple[Provider, ModelInfo] | None:
     if provider is None:
         return None
     short = _RESOURCE_PATH.sub("", name)
-    for spelling in dict.fromkeys((name, short, VERSION_SUFFIX.sub("", short))):
+    spellings = name, short, VERSION_SUFFIX.sub("", short), _with_its_date(provider, short)
+    for spelling in dict.fromkeys(spellings):
         model = provider.find_model(spelling, all_providers=providers)
         if model and _is_a_version_of(model, spelling):
             return provider, model
     return None
+
+
+def _with_its_date(provider: Provider, name: str) -> str:
+    """Bedrock Mantle leaves the date out of names that Bedrock's list has only with one."""
+    _, vendor, model = name.rpartition("anthropic.")
+    for listed in provider.models if vendor else ():
+        if date := re.search(rf"\.{re.escape(model)}(-\d{{8}})", listed.id):
+            return name + date[1]
+    return name
 
 
 def _infer_provider(
