@@ -15,7 +15,7 @@ import spanbrake
 from frameworks.driver import USAGE, Agent, Driver, Model, needs
 from frameworks.scenarios import Scenarios, is_under, values
 from spanbrake import policy
-from spanbrake.runtime.run import current_run
+from spanbrake.runtime.current import current_run
 from spanbrake.testing import ApiError, Reply, ScriptedServer, ToolCall
 from spanbrake_exporter import attributes as attr
 from support.tools import clean_env

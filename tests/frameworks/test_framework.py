@@ -11,7 +11,7 @@ import pytest
 import spanbrake
 from spanbrake.integrations import framework
 from spanbrake.integrations.framework import SUPPORTED, AgentOptions, Guard, Range, supported
-from spanbrake.runtime.run import current_run
+from spanbrake.runtime.current import current_run
 from support.tools import clean_env
 
 HERE = Path(__file__).parent

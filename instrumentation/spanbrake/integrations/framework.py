@@ -14,8 +14,9 @@ from spanbrake.guard.policy import Gate
 from spanbrake.guard.recovery import RecoveryPolicy
 from spanbrake.runtime import place
 from spanbrake.runtime.agent import Agent, agent
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.lifetime import Lifetime
-from spanbrake.runtime.run import RunState, current_run
+from spanbrake.runtime.run import RunState
 from spanbrake.runtime.steps import Steps, drive
 from spanbrake_exporter.faults import is_on, warn_once
 

@@ -10,9 +10,9 @@ from opentelemetry import trace
 
 from spanbrake.integrations.estimates import estimate_usage, lacks_usage
 from spanbrake.runtime import warnings
+from spanbrake.runtime.current import run_for_call
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN, ToolOptions, options_of

@@ -15,8 +15,8 @@ from spanbrake.guard.failures import describe_error
 from spanbrake.integrations.framework import AgentOptions, Guard, Invocation, supported
 from spanbrake.integrations.framework_calls import FrameworkCall
 from spanbrake.integrations.grafting import graft, guard_of
+from spanbrake.runtime.current import current_run, run_for_call
 from spanbrake.runtime.exchange import Reply
-from spanbrake.runtime.run import current_run, run_for_call
 from spanbrake.runtime.steps import adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import options_of

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from spanbrake.runtime.run import is_watching
+from spanbrake.runtime.current import is_watching
 from spanbrake.runtime.steps import Steps, adrive, drive
 
 # A hook is a generator of steps. It gets the original method, and whether that is async.

@@ -16,9 +16,9 @@ from spanbrake.integrations.framework_calls import (
     warning_to_add,
 )
 from spanbrake.runtime import place
+from spanbrake.runtime.current import run_for_call
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import adrive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_span import start_tool_span

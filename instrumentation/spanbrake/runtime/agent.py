@@ -15,10 +15,11 @@ from spanbrake.guard.recovery import Recovery, RecoveryPolicy
 from spanbrake.runtime import place, state
 from spanbrake.runtime.attempt import is_async
 from spanbrake.runtime.checks import require, require_callback, require_name
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.execute import Tools, aexecute, execute
 from spanbrake.runtime.generators import is_generator_function, wrap_generator
 from spanbrake.runtime.lifetime import Identity, Lifetime
-from spanbrake.runtime.run import Rules, RunState, current_run
+from spanbrake.runtime.run import Rules, RunState
 from spanbrake.runtime.steps import adrive, drive
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from spanbrake.guard.failures import Stopped, describe_error
 from spanbrake.runtime import place
 from spanbrake.runtime.arguments import UnknownTool, checked, fits
 from spanbrake.runtime.attempt import is_async
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.exchange import ToolUse
-from spanbrake.runtime.run import RunState, current_run
+from spanbrake.runtime.run import RunState
 from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN, options_of

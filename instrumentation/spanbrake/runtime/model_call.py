@@ -13,11 +13,11 @@ from spanbrake.guard.failures import FailureRecord, describe_error
 from spanbrake.guard.recovery import Setback
 from spanbrake.runtime import reservations
 from spanbrake.runtime.conversation import Asked, Conversation
+from spanbrake.runtime.current import run_for_call
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.intake import Intake, take_in
 from spanbrake.runtime.model_span import record_model_call, start_model_span
 from spanbrake.runtime.recover import recover, settle_overdue
-from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps, current_task, off_loop
 from spanbrake.tracing import marks as mark
 from spanbrake.tracing.prices import Cost

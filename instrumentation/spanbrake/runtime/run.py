@@ -8,11 +8,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from opentelemetry import baggage, trace
-from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
 from spanbrake.guard.budget import Ledger, Limits, Spent
@@ -24,12 +23,11 @@ from spanbrake.guard.recovery import RecoveryPolicy
 from spanbrake.runtime import state
 from spanbrake.runtime.arguments import InvalidToolCall
 from spanbrake.runtime.conversation import Conversation, Conversations
-from spanbrake.runtime.exchange import Format, Request
+from spanbrake.runtime.exchange import Format
 from spanbrake.runtime.session import budget_lock, current_session
 from spanbrake.tracing import marks as mark
 from spanbrake.tracing.dialects import Kind, Step, open_span_of
 from spanbrake.tracing.prices import Cost
-from spanbrake.tracing.scope import current_scope
 from spanbrake.tracing.usage import Usage
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.content import to_text
@@ -54,9 +52,6 @@ class Rules:
     escalate: bool = False
     approvals: Approvals | None = None
     on_failure: Callable[[FailureRecord], object] | None = None
-
-
-_AMBIENT_RULES = Rules(observe=True)
 
 
 class RunState:
@@ -343,47 +338,3 @@ class RunState:
 
 def _own_errors(error: BaseException) -> str | None:
     return "schema" if isinstance(error, InvalidToolCall) else None
-
-
-def is_watching() -> bool:
-    """Whether a hook has anything to do: something is recorded, or some guard is in force."""
-    return (
-        state.current.pipeline is not None
-        or current_run() is not None
-        or current_session() is not None
-    )
-
-
-def current_run() -> RunState | None:
-    """The enclosing agent's run, if there is one."""
-    run = cast("RunState | None", current_scope.get())
-    while run is not None and run.way_out is not None:
-        # Another task closed the generator that held this run open, so it was never left here.
-        if trace.get_current_span() is run.span:
-            otel_context.attach(run.way_out)
-        current_scope.set(run := run.parent)
-    return None if run is None or run.is_ambient else run
-
-
-def run_for_call(request: Request | None = None) -> RunState:
-    """The run that a model call, or else a tool call, belongs to."""
-    if (run := current_run()) is not None:
-        return run
-    trace_id = trace.get_current_span().get_span_context().trace_id
-    last = cast("RunState | None", current_scope.get())
-    if (
-        last is not None
-        and last.is_ambient
-        and last.stop is None
-        and last.setup is state.current
-        and last.session is current_session()
-    ):
-        if trace_id and trace_id == last.trace_id:
-            return last
-        if last.conversations.answered_by(request) if request else last.conversations.asked:
-            last.trace_id = trace_id
-            return last
-    run = RunState(None, None, _AMBIENT_RULES)
-    run.trace_id = trace_id
-    current_scope.set(run)  # it goes with the task, or when the next one takes its place
-    return run

@@ -12,8 +12,8 @@ from spanbrake.guard.failures import Stopped
 from spanbrake.runtime import place, warnings
 from spanbrake.runtime.attempt import is_async
 from spanbrake.runtime.checks import require, require_each, require_name
+from spanbrake.runtime.current import run_for_call
 from spanbrake.runtime.generators import is_generator_function, wrap_generator
-from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import ATTRIBUTE, PLAIN, ToolOptions

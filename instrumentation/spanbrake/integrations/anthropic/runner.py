@@ -10,8 +10,8 @@ import functools
 from typing import Any
 
 from spanbrake.runtime import place, warnings
+from spanbrake.runtime.current import run_for_call
 from spanbrake.runtime.execute import result_block, with_warning
-from spanbrake.runtime.run import run_for_call
 from spanbrake.runtime.steps import Steps
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import options_of

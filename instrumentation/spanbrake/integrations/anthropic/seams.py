@@ -23,8 +23,8 @@ from spanbrake.integrations.anthropic.runner import run_in_runner, run_legacy_to
 from spanbrake.integrations.body import parse_json
 from spanbrake.integrations.patching import find, patch
 from spanbrake.integrations.sending import send_call
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake.runtime.run import current_run
 from spanbrake.runtime.steps import Steps
 from spanbrake_exporter.faults import report_fault, warn_once
 

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from spanbrake.runtime import pairs, place, state
 from spanbrake.runtime.checks import require_name
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.forks import hold_across_forks
 from spanbrake.runtime.pairs import Key
-from spanbrake.runtime.run import Rules, RunState, current_run
+from spanbrake.runtime.run import Rules, RunState
 from spanbrake.runtime.session import current_session
 from spanbrake.runtime.session import session as session_scope
 from spanbrake.tracing.marks import Marks

@@ -24,10 +24,10 @@ from spanbrake.guard.failures import Stopped
 from spanbrake.integrations.anthropic.messages import FORMAT
 from spanbrake.integrations.estimates import estimate_usage, lacks_usage
 from spanbrake.runtime import place
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.exchange import Reply, Request
 from spanbrake.runtime.intake import take_in
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake.runtime.run import current_run
 from spanbrake.runtime.steps import drive
 from spanbrake.tracing.usage import Usage
 from spanbrake_exporter.faults import report_fault

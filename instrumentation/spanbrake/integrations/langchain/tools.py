@@ -15,8 +15,8 @@ from langgraph.types import Command
 
 from spanbrake.integrations.framework_calls import admit_tool, note_exception, postpone
 from spanbrake.runtime import place
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.execute import with_warning
-from spanbrake.runtime.run import current_run
 from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN

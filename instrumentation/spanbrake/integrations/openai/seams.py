@@ -17,8 +17,8 @@ from spanbrake.integrations.openai.formats import Api
 from spanbrake.integrations.openai.responses import RESPONSES
 from spanbrake.integrations.patching import find, patch
 from spanbrake.integrations.sending import send_call
+from spanbrake.runtime.current import current_run
 from spanbrake.runtime.model_call import ModelCall
-from spanbrake.runtime.run import current_run
 from spanbrake.runtime.steps import Steps
 from spanbrake_exporter.faults import report_fault, warn_once
 

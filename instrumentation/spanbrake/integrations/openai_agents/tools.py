@@ -31,7 +31,7 @@ from spanbrake.integrations.framework_calls import (
 from spanbrake.integrations.openai.formats import arguments_of
 from spanbrake.integrations.openai_agents.runs import current_runner
 from spanbrake.runtime import place
-from spanbrake.runtime.run import run_for_call
+from spanbrake.runtime.current import run_for_call
 from spanbrake.runtime.steps import adrive
 from spanbrake.runtime.tool_call import ToolCall
 
