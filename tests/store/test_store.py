@@ -50,6 +50,55 @@ def test_order_batching_and_repeats_change_nothing(data):
     assert failed.span_id == run.spans[1].span_id.hex()
 
 
+def test_a_request_of_many_runs_takes_no_more_statements_than_one_of_few(home, monkeypatch):
+    statements, connect = [], sqlite3.connect
+
+    def traced(*args, **options):
+        db = connect(*args, **options)
+        db.set_trace_callback(lambda sql: statements.append(sql[:20]))
+        return db
+
+    def count_for(number, folder):
+        old = [troubled_run() for _ in range(number)]
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda: time.time_ns() / 1e9 - 31 * 86400)
+            Store(folder).write(request([span for run in old for span in run.spans]))
+        runs = [troubled_run() for _ in range(number)]
+        statements.clear()
+        for part in (slice(3), slice(2, None)):  # the first prunes; the second has repeats
+            Store(folder).write(request([span for run in runs for span in run.spans[part]]))
+        count = len(statements)
+        assert [(run.spans, run.failures) for run in Reader(folder).runs()] == [(6, 1)] * number
+        return count
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    assert 0 < count_for(200, home / "many") == count_for(2, home / "few")
+
+
+def test_a_request_with_more_values_than_a_statement_takes_is_stored_whole(home, monkeypatch):
+    def limited(*args, **options):
+        db = connect(*args, **options)
+        db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 40)
+        return db
+
+    connect, runs = sqlite3.connect, [troubled_run() for _ in range(50)]
+    monkeypatch.setattr(sqlite3, "connect", limited)
+    for part in (slice(1), slice(None)):
+        Store(home).write(request([span for run in runs for span in run.spans[part]]))
+    assert [(run.spans, run.failures) for run in Reader(home).runs()] == [(6, 1)] * 50
+
+
+def test_a_later_request_leaves_a_runs_figures_and_names_exact(home):
+    run = Recording('a "name"\0é\n')
+    run.model(more={attr.COST: 0.1 + 0.2})
+    run.tool()
+    for span in run.spans:
+        Store(home).write(request([span]))
+    (stored,) = Reader(home).runs()
+    assert (stored.cost_usd, stored.agent) == (0.1 + 0.2, run.agent)
+    assert (stored.start_ns, stored.end_ns) == (run.start_ns, run.now_ns)
+
+
 def test_spans_of_no_declared_run_form_a_run_for_each_trace(home):
     run = Recording("crew", declared=False)
     run.model()
@@ -190,6 +239,18 @@ def test_the_file_stays_near_its_size_limit_and_keeps_the_newest_runs_whole(home
     kept = Reader(home).runs()
     assert {run.id for run in runs} < {run.id for run in kept}
     assert all(len(Reader(home).spans(run.id)) == 2 for run in kept)
+
+
+def test_no_more_runs_go_than_make_room(home, monkeypatch):
+    monkeypatch.setenv("SPANBRAKE_STORE_MB", "2")
+    large, small = [Recording() for _ in range(5)], [Recording() for _ in range(200)]
+    for run in large:
+        run.tool("read", {attr.TOOL_RESULT: "x" * 400_000})
+    Store(home).write(request([span for run in large + small for span in run.end().spans]))
+    Store(home).write(Recording().end().request())
+    kept = {run.id for run in Reader(home).runs()}
+    assert [run.id in kept for run in large] == [False, True, True, True, True]
+    assert len(kept) == 205
 
 
 def test_a_bad_limit_warns_and_falls_back(home, monkeypatch, caplog):

@@ -1,7 +1,7 @@
 """A run's row, built up from spans that come in any order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from spanbrake_exporter import attributes as attr
@@ -28,7 +28,7 @@ _NEVER = 2**63 - 1
 class Summary:
     """The columns of ``runs``, in their order."""
 
-    key: int | None
+    key: int
     id: str
     listed: bool = False
     trace_id: str = ""
@@ -155,11 +155,14 @@ class Summary:
         self.outcome = span.text(attr.RUN_OUTCOME) or ("failed" if span.error else "completed")
 
 
-COLUMNS = tuple(column.name for column in fields(Summary))
+FAILURE_COLUMNS = (
+    *("id", "rank", "trace_id", "span_id", "time_ns", "type", "tool", "error_type", "reason"),
+    *("turn", "cost_usd", "message", "input", "context"),
+)
 
 
 def failure_of(span: Span, kind: str) -> tuple[Any, ...] | None:
-    """The row of ``failures`` for a span, from ``id`` on, if the span has a failure."""
+    """The values of FAILURE_COLUMNS, if the span has a failure."""
     values = span.attributes
     if attr.FAILURE_TYPE not in values:
         unclassified = span.error and kind in ("model", "tool") and attr.RUN_ID not in values

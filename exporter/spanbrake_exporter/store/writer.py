@@ -1,33 +1,67 @@
-"""Adding spans, and dropping the oldest runs."""
+"""Adding spans, and dropping the oldest runs.
 
-import math
+Python gives up the GIL for each SQLite statement, each row of ``executemany`` and each value that
+it reads, and a busy application then keeps it for up to 5 ms. So a request of any size takes a
+few statements: many rows go in with each, and they come out as one JSON value.
+"""
+
+import json
 import os
 import socket
 import sqlite3
 import time
-from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.faults import warn_once
+from spanbrake_exporter.settings import positive, variable
 from spanbrake_exporter.store.database import FILE_NAME, connect
 from spanbrake_exporter.store.records import Span, decode_attributes
-from spanbrake_exporter.store.summary import COLUMNS, NEEDED, Summary, failure_of
+from spanbrake_exporter.store.summary import FAILURE_COLUMNS, NEEDED, Summary, failure_of
 
 _RESOURCE_KEYS = frozenset({"service.name", attr.ENVIRONMENT})
-_SAVE_RUN = f"REPLACE INTO runs VALUES ({', '.join('?' * len(COLUMNS))})"
-_SAVE_FAILURE = f"""REPLACE INTO failures SELECT {", ".join(f"?{n}" for n in range(1, 16))}
-    WHERE NOT EXISTS (SELECT 1 FROM failures WHERE run = ?1 AND id = ?2 AND rank >= ?3)"""
-_row_of = attrgetter(*COLUMNS)
-# Pruning holds the write lock, so one write does only so much of it, and the next goes on.
-_PRUNE_SECONDS = 0.25
-_PRUNE_RUNS = 20
+_MOST_VALUES = 32_766  # in one statement, which bounds the memory that SQLite takes to parse it
+_row_of = attrgetter(*(column.name for column in fields(Summary)))
+# SQLite's JSON would round a float to 15 digits.
+_SUMMARY = ", ".join(
+    f"json(quote({column.name}))" if column.type is float else column.name
+    for column in fields(Summary)
+)
+_SAVE_FAILURES = f"""INSERT INTO failures VALUES {{}} ON CONFLICT (run, id) DO UPDATE
+    SET {", ".join(f"{name} = excluded.{name}" for name in FAILURE_COLUMNS)}
+    WHERE excluded.rank > rank"""
 
-_Arrival = tuple[Span, bytes, dict[str, Any]]
+# Pruning holds the write lock, so one write frees only so much, and the next goes on.
+_MOST_PRUNED_BYTES = 32_000_000
+_SPARE_PAGES = 256  # left in the file, since new spans will soon reuse them
+_STATE = """SELECT (page_count - freelist_count) * page_size, (SELECT min(written) FROM runs)
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+# How many runs lie before the first that may stay. The constants are about what a run and a span
+# take beside the spans' data.
+_SURPLUS_RUNS = f"""SELECT older FROM (
+        SELECT written, count(*) OVER earlier AS older, total(
+            300 + (SELECT total(120 + length(data)) FROM spans WHERE run = key)
+        ) OVER earlier AS freed FROM runs
+        WINDOW earlier AS (ORDER BY written ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+    ) WHERE (written >= :expiry AND freed >= :excess) OR freed >= {_MOST_PRUNED_BYTES} LIMIT 1"""
+
+
+class _Arrival(NamedTuple):
+    run_id: str
+    span: Span
+    kind: str
+    data: bytes
+    resource: dict[str, Any]
+
+
+_Arrivals = dict[tuple[bytes, bytes], _Arrival]  # by trace id and span id
 
 
 class Store:
@@ -37,105 +71,139 @@ class Store:
     of whether their runs go on.
     """
 
-    def __init__(
-        self,
-        home: str | os.PathLike[str],
-        *,
-        max_days: float | None = None,
-        max_megabytes: float | None = None,
-        relay: bool = False,
-    ) -> None:
+    def __init__(self, home: str | os.PathLike[str], *, relay: bool = False) -> None:
         self.path = Path(home) / FILE_NAME
-        self._max_seconds = (max_days or _limit("SPANBRAKE_STORE_DAYS", 30)) * 86400
-        self._max_bytes = (max_megabytes or _limit("SPANBRAKE_STORE_MB", 2000)) * 1e6
+        self._max_seconds = _limit("SPANBRAKE_STORE_DAYS", 30) * 86400
+        self._max_bytes = _limit("SPANBRAKE_STORE_MB", 2000) * 1e6
         self._relay = relay
 
     def write(self, request: ExportTraceServiceRequest) -> None:
         """Store all of the spans or, raising StoreError, none. One seen before is skipped."""
-        runs: defaultdict[str, list[_Arrival]] = defaultdict(list)
-        for group in request.resource_spans:
-            resource = decode_attributes(group.resource.attributes, _RESOURCE_KEYS)
-            for scope in group.scope_spans:
-                for message in scope.spans:
-                    span = Span.decode(message, NEEDED)
-                    run_id = span.text(attr.RUN_ID) or span.trace_id
-                    runs[run_id].append((span, message.SerializeToString(), resource))
-        if not runs:
+        if not (arrivals := _read(request)):
             return
         writer = "" if self._relay else f"{os.getpid()}@{socket.gethostname()}"
         with connect(self.path, write=True) as db:
             db.execute("BEGIN IMMEDIATE")
             pruned = self._prune(db)
-            for run_id, arrivals in runs.items():
-                _add(db, run_id, arrivals, writer)
+            runs = _load_runs(db, arrivals)
+            _sum_up(db, runs, _save_spans(db, runs, arrivals), writer)
             db.execute("COMMIT")
-            if pruned:
-                # Pages that new spans will soon reuse are kept. executescript runs it to its end.
-                spare = _pragma(db, "freelist_count") - 256
-                if spare > 0:
-                    db.executescript(f"PRAGMA incremental_vacuum({spare})")
+            if pruned and (spare := _one(db, "PRAGMA freelist_count") - _SPARE_PAGES) > 0:
+                db.executescript(f"PRAGMA incremental_vacuum({spare})")  # execute frees one page
 
     def _prune(self, db: sqlite3.Connection) -> bool:
-        """Drop whole runs, least lately written first, while any is too old or all too big."""
-        deadline = time.monotonic() + _PRUNE_SECONDS
-        pruned = False
-        while time.monotonic() < deadline:
-            pages = _pragma(db, "page_count") - _pragma(db, "freelist_count")
-            too_big = pages * _pragma(db, "page_size") > self._max_bytes
-            before = math.inf if too_big else time.time() - self._max_seconds
-            keys = db.execute(
-                "SELECT key FROM runs WHERE written < ? ORDER BY written LIMIT ?",
-                (before, _PRUNE_RUNS),
-            ).fetchall()
-            if not keys:
-                break
-            db.executemany("DELETE FROM spans WHERE run = ?", keys)
-            db.executemany("DELETE FROM failures WHERE run = ?", keys)
-            db.executemany("DELETE FROM runs WHERE key = ?", keys)
-            pruned = True
-        return pruned
+        """Drop whole runs, least lately written first, if any is too old or all are too big."""
+        used, oldest = db.execute(_STATE).fetchone()
+        excess, expiry = used - self._max_bytes, time.time() - self._max_seconds
+        if oldest is None or (excess <= 0 and oldest >= expiry):
+            return False
+        found = db.execute(_SURPLUS_RUNS, {"excess": excess, "expiry": expiry}).fetchone()
+        surplus = f"SELECT key FROM runs ORDER BY written LIMIT {found[0] if found else -1}"
+        for table, column in (("spans", "run"), ("failures", "run"), ("runs", "key")):
+            db.execute(f"DELETE FROM {table} WHERE {column} IN ({surplus})")
+        return True
 
 
-def _add(db: sqlite3.Connection, run_id: str, arrivals: list[_Arrival], writer: str) -> None:
-    row = db.execute("SELECT * FROM runs WHERE id = ?", (run_id,)).fetchone()
-    if row:
-        run = Summary(*row)
-    else:
-        run = Summary(
-            db.execute("SELECT coalesce(max(key), 0) + 1 FROM runs").fetchone()[0], run_id
-        )
-    added = failed = False
-    for span, data, resource in arrivals:
-        kind = span.kind
-        ids = bytes.fromhex(span.trace_id), bytes.fromhex(span.id)
-        if db.execute(
-            "INSERT OR IGNORE INTO spans VALUES (?, ?, ?, ?, ?, ?)",
-            (*ids, run.key, span.start_ns, kind, data),
-        ).rowcount:
-            added = True
-            run.add(span, kind, resource)
-            if failure := failure_of(span, kind):
-                db.execute(_SAVE_FAILURE, (run.key, *failure))
-                failed = True
-    if failed:
-        counted = db.execute("SELECT count(*) FROM failures WHERE run = ?", (run.key,))
-        run.failures = counted.fetchone()[0]
-    if added:
+def _read(request: ExportTraceServiceRequest) -> _Arrivals:
+    arrivals: _Arrivals = {}
+    for group in request.resource_spans:
+        resource = decode_attributes(group.resource.attributes, _RESOURCE_KEYS)
+        for scope in group.scope_spans:
+            for message in scope.spans:
+                span = Span.decode(message, NEEDED)
+                run_id = span.text(attr.RUN_ID) or span.trace_id
+                arrival = _Arrival(run_id, span, span.kind, message.SerializeToString(), resource)
+                arrivals.setdefault((message.trace_id, message.span_id), arrival)
+    return arrivals
+
+
+def _load_runs(db: sqlite3.Connection, arrivals: _Arrivals) -> dict[str, Summary]:
+    """The summary of each run that the spans belong to, as stored or else new."""
+    ids = list(dict.fromkeys(arrival.run_id for arrival in arrivals.values()))
+    stored = _select(db, _SUMMARY, "runs WHERE id IN ({})", ids)
+    runs = {run.id: run for run in (Summary(*row) for row in stored)}
+    new = [run_id for run_id in ids if run_id not in runs]
+    first_key = _one(db, "SELECT coalesce(max(key), 0) + 1 FROM runs")
+    return runs | {run_id: Summary(key, run_id) for key, run_id in enumerate(new, first_key)}
+
+
+def _save_spans(
+    db: sqlite3.Connection, runs: dict[str, Summary], arrivals: _Arrivals
+) -> list[_Arrival]:
+    """Returns those that had not been stored before."""
+    rows = [
+        (*ids, runs[run_id].key, span.start_ns, kind, data)
+        for ids, (run_id, span, kind, data, _) in arrivals.items()
+    ]
+    added = _insert(db, "INSERT OR IGNORE INTO spans VALUES {}", rows)
+    if added == len(rows):
+        return list(arrivals.values())
+    latest = "spans WHERE rowid > (SELECT max(rowid) FROM spans) - {}"
+    new = _select(db, "hex(trace_id), hex(span_id)", latest, [added])
+    return [arrivals[bytes.fromhex(trace), bytes.fromhex(span)] for trace, span in new]
+
+
+def _sum_up(
+    db: sqlite3.Connection, runs: dict[str, Summary], added: list[_Arrival], writer: str
+) -> None:
+    changed: dict[int, Summary] = {}
+    failures = []
+    for run_id, span, kind, _, resource in added:
+        run = runs[run_id]
+        changed[run.key] = run
+        run.add(span, kind, resource)
+        if failure := failure_of(span, kind):
+            failures.append((run.key, *failure))
+    _insert(db, _SAVE_FAILURES, failures)
+    counts = "(SELECT run, count(*) AS n FROM failures WHERE run IN ({}) GROUP BY run)"
+    for key, count in _select(db, "run, n", counts, list({row[0] for row in failures})):
+        changed[key].failures = count
+    now = int(time.time())
+    for run in changed.values():
         run.settle()
-        run.writer, run.written = writer, int(time.time())
-        db.execute(_SAVE_RUN, _row_of(run))
+        run.writer, run.written = writer, now
+    _insert(db, "REPLACE INTO runs VALUES {}", list(map(_row_of, changed.values())))
 
 
-def _pragma(db: sqlite3.Connection, name: str) -> int:
-    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+def _insert(db: sqlite3.Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> int:
+    """Run ``sql`` with the rows in place of its braces. Returns how many were written."""
+    if not rows:
+        return 0
+    width = len(rows[0])
+    blank = f"({_blanks('?', width)})"
+    return sum(
+        db.execute(sql.format(_blanks(blank, len(part))), [*chain.from_iterable(part)]).rowcount
+        for part in _parts(db, rows, width)
+    )
 
 
-def _limit(variable: str, default: float) -> float:
-    text = os.environ.get(variable, "").strip()
+def _select(db: sqlite3.Connection, columns: str, source: str, values: Sequence[Any]) -> list[Any]:
+    """The rows of ``source``, with the values in place of its braces."""
+    sql = f"SELECT json_group_array(json_array({columns})) FROM {source}"
+    return [
+        row
+        for part in _parts(db, values, 1)
+        for row in json.loads(_one(db, sql.format(_blanks("?", len(part))), part))
+    ]
+
+
+def _parts(db: sqlite3.Connection, rows: Sequence[Any], width: int) -> Iterator[Sequence[Any]]:
+    most = min(db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER), _MOST_VALUES) // width
+    return (rows[start : start + most] for start in range(0, len(rows), most))
+
+
+def _blanks(blank: str, count: int) -> str:
+    return ",".join([blank] * count)
+
+
+def _one(db: sqlite3.Connection, sql: str, values: Sequence[Any] = ()) -> Any:
+    return db.execute(sql, values).fetchone()[0]
+
+
+def _limit(name: str, default: float) -> float:
+    text = variable(name)
     try:
-        if (value := float(text or default)) > 0:
-            return value
-    except ValueError:
-        pass
-    warn_once(f"{variable} must be a number above zero, not {text!r}. Using {default}.")
-    return default
+        return positive(text or default)
+    except ValueError as error:
+        warn_once(f"{name} {error}, not {text!r}. Using {default}.")
+        return default
