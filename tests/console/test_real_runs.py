@@ -1,6 +1,7 @@
 """Faults planted in runs of the real SDK, and what `show` makes of them with capture off."""
 
 import time
+from contextlib import suppress
 
 import anthropic
 import pytest
@@ -9,6 +10,7 @@ import urllib3
 import spanbrake
 from spanbrake import analysis
 from spanbrake.console.main import main
+from spanbrake.policy import allow, instruct
 from spanbrake.testing import Reply, ScriptedServer, ToolCall
 from support.agents import needs_new_sdk
 
@@ -187,6 +189,30 @@ def test_a_tool_that_computes_is_named(show):
     if shares[-1] < 0.7:
         pytest.skip("this machine never gave the tool a processor to itself")
     assert "rank_results is CPU-bound" in shown
+
+
+def test_the_store_counts_tool_calls_as_the_run_does(show):
+    def gate(tool, arguments):
+        return instruct("Not today.") if tool == "wipe" else allow()
+
+    @spanbrake.tool
+    def search(): ...
+
+    @spanbrake.tool
+    def wipe(): ...
+
+    @spanbrake.tool(approval=True)
+    def refund(): ...
+
+    rules = {"policy": gate, "approvals": spanbrake.Approvals([lambda request: "reject"])}
+    with suppress(spanbrake.Stopped), spanbrake.agent("a", max_tool_calls=3, **rules) as run:
+        for tool in (search, wipe, refund, search, search, search):
+            with suppress(spanbrake.Stopped):
+                tool()
+    shown, found = show()
+    assert sum(node.kind == "tool" for node in found.nodes) == 6
+    assert found.run.tool_calls == run.tool_calls == 3
+    assert "3 tool calls" in shown
 
 
 def test_model_calls_outside_any_agent_are_stored_with_their_cost(show):

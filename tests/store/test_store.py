@@ -26,7 +26,8 @@ def troubled_run():
     run.span("retry", {attr.KIND: "recovery", **record}, parent=call.span_id)
     run.tool("search", {attr.LOOP_ACTION: "warn"})
     run.model(200, 70, read=1000)
-    return run.end("failed", {**record, attr.AGENT_VERSION: "2", attr.LOOP_ACTION: "warn"})
+    ending = {attr.AGENT_VERSION: "2", attr.LOOP_ACTION: "warn", attr.RUN_TOOL_CALLS: 2}
+    return run.end("failed", record | ending)
 
 
 @settings(max_examples=25)
@@ -97,6 +98,15 @@ def test_a_later_request_leaves_a_runs_figures_and_names_exact(home):
     (stored,) = Reader(home).runs()
     assert (stored.cost_usd, stored.agent) == (0.1 + 0.2, run.agent)
     assert (stored.start_ns, stored.end_ns) == (run.start_ns, run.now_ns)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_run_with_no_totals_counts_the_tool_calls_that_were_not_refused(home, step):
+    run = Recording()
+    for outcome in (None, "failed", "skipped", "stopped"):
+        run.tool(more={attr.OUTCOME: outcome})
+    Store(home).write(request(run.end("interrupted").spans[::step]))
+    assert Reader(home).runs()[0].tool_calls == 2
 
 
 def test_spans_of_no_declared_run_form_a_run_for_each_trace(home):

@@ -14,7 +14,7 @@ NEEDED = frozenset(
         *(attr.AGENT_NAME, attr.AGENT_VERSION, attr.ENVIRONMENT, attr.SESSION_ID, attr.USER_ID),
         *(attr.CONVERSATION_ID, attr.COST, attr.UNPRICED, attr.INPUT_TOKENS, attr.OUTPUT_TOKENS),
         *(attr.CACHE_READ_TOKENS, attr.LOOP_ACTION, attr.LOOP_OBSERVED, attr.ERROR_TYPE),
-        attr.FAILURE_ERROR,
+        *(attr.FAILURE_ERROR, attr.RUN_TOOL_CALLS),
         *(attr.RUN_OUTCOME, attr.RUN_COST, attr.RUN_COST_INCOMPLETE, attr.RUN_TURNS),
         *(attr.RUN_PAUSED_SECONDS, attr.TOOL_NAME, attr.FAILURE_ID, attr.FAILURE_TYPE),
         *(attr.FAILURE_REASON, attr.FAILURE_TOOL, attr.FAILURE_TURN, attr.FAILURE_COST),
@@ -84,7 +84,7 @@ class Summary:
         if kind == "model":
             self._add_model(span)
         elif kind == "tool":
-            self.tool_calls += 1
+            self.tool_calls += self._is_new_tool_call(span, declared)
         elif kind == "recovery":
             self.recoveries += 1
         elif kind == "pause" and not self.root_end_ns:
@@ -135,11 +135,20 @@ class Summary:
         self.cache_read_tokens += span.count(attr.CACHE_READ_TOKENS)
         self.cost_incomplete = self.cost_incomplete or span.unpriced
 
+    def _is_new_tool_call(self, span: Span, declared: bool) -> bool:
+        """Whether it was not refused, and is not in the total of a root that came before it."""
+        if span.text(attr.OUTCOME) in ("skipped", "stopped"):
+            return False
+        is_under_root = span.trace_id == self.trace_id and 0 < span.end_ns <= self.root_end_ns
+        return not (declared and is_under_root) or self.outcome == "interrupted"  # has no totals
+
     def _add_root(self, span: Span) -> None:
         self.cost_usd = max(self.cost_usd, span.number(attr.RUN_COST))
         if span.attributes.get(attr.RUN_COST_INCOMPLETE):
             self.cost_incomplete = True
         self.turns = max(self.turns, span.count(attr.RUN_TURNS))
+        # Only the root knows of a call that the guard let through, and a person or a stop ended.
+        self.tool_calls = max(self.tool_calls, span.count(attr.RUN_TOOL_CALLS))
         paused = span.number(attr.RUN_PAUSED_SECONDS)
         if self.root_end_ns:  # resumed, after a wait
             self.paused_seconds += paused + max(0, span.start_ns - self.root_end_ns) / 1e9
