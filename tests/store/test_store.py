@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spanbrake_exporter import Local
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.store import Filters, Reader, Store, StoreError
 from support.stored import Recording, failure, request
@@ -175,11 +176,11 @@ def test_processes_that_start_together_lose_and_double_nothing(home):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_forked_in_the_middle_of_writes_can_write(home):
-    store, done = Store(home), threading.Event()
+    store, done = Local().connect(home), threading.Event()
 
     def keep_writing():
         while not done.wait(0.001):
-            store.write(troubled_run().request())
+            store.send(troubled_run().request().SerializeToString())
 
     thread = threading.Thread(target=keep_writing)
     thread.start()
@@ -188,7 +189,7 @@ def test_a_child_forked_in_the_middle_of_writes_can_write(home):
             run = Recording(f"child-{number}").end()
             if not (pid := os.fork()):
                 try:
-                    store.write(run.request())
+                    store.send(run.request().SerializeToString())
                 finally:
                     os._exit(0)
             os.waitpid(pid, 0)

@@ -1,8 +1,6 @@
 """The file, its schema and its version."""
 
-import os
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -43,50 +41,14 @@ class StoreError(Exception):
     """The store cannot be read or written. The message names the file and the cause."""
 
 
-class _Connections:
-    """Holds a fork back while a connection is open: SQLite's locks do not survive one."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._open = 0
-
-    @contextmanager
-    def one_more(self) -> Iterator[None]:
-        changed = self._changed
-        with changed:
-            self._open += 1
-        try:
-            yield
-        finally:
-            with changed:
-                self._open -= 1
-                changed.notify_all()
-
-    def before_fork(self) -> None:
-        self._changed.acquire()
-        self._changed.wait_for(lambda: not self._open, timeout=2)
-
-    def after_fork(self) -> None:
-        self._changed.release()
-
-
-_connections = _Connections()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_connections.before_fork,
-        after_in_parent=_connections.after_fork,
-        after_in_child=_connections.reset,
-    )
-
-
 @contextmanager
 def connect(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
-    """One short-lived connection. Reading a store that does not exist finds an empty one."""
+    """One short-lived connection. Reading a store that does not exist finds an empty one.
+
+    Use it within ``no_fork()``: SQLite's locks do not survive a fork.
+    """
     try:
-        with _connections.one_more(), closing(_open(path, write)) as db:
+        with closing(_open(path, write)) as db:
             yield db
     except (sqlite3.Error, OSError) as error:
         action = "write" if write else "read"

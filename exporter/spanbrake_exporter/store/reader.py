@@ -12,6 +12,7 @@ from typing import Any
 
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from spanbrake_exporter._process import no_fork
 from spanbrake_exporter.store.database import FILE_NAME, connect
 from spanbrake_exporter.store.records import Failure, Filters, Run, Session, Span
 
@@ -168,7 +169,7 @@ class Reader:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        with connect(self.path, write=False) as db:
+        with no_fork(), connect(self.path, write=False) as db:
             db.create_function("unfinished", 2, _unfinished)
             db.execute("BEGIN")  # one snapshot, whatever is pruned meanwhile
             yield db

@@ -65,7 +65,7 @@ _Arrivals = dict[tuple[bytes, bytes], _Arrival]  # by trace id and span id
 
 
 class Store:
-    """The writing side. It holds nothing open, so threads and forked children may share one.
+    """The writing side. It holds nothing open between writes; hold forks back during one.
 
     ``relay`` says that the spans come from other processes, so that this one's life tells nothing
     of whether their runs go on.
