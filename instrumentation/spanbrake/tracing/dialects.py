@@ -286,7 +286,7 @@ def _first(attributes: Attributes, keys: tuple[str, ...]) -> Any:
 
 def _text(attributes: Attributes, keys: tuple[str, ...]) -> str | None:
     value = _first(attributes, keys)
-    if isinstance(value, tuple | list) and value:
+    if isinstance(value, (tuple, list)) and value:
         value = value[0]
     return value if isinstance(value, str) and value else None
 

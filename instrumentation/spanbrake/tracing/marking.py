@@ -167,7 +167,9 @@ class Marker:
 
     def claim(self, span: EndedSpan, step: Step) -> Sighting | None:
         """Another library's span for the same call, if one was counted."""
-        return None if span.library is None else self._sightings.claim(step, _sighting(span, step))
+        if span.library is None or not self._sightings.has_others_than(span.library):
+            return None
+        return self._sightings.claim(step, _sighting(span, step))
 
     def _price(self, step: Step, attributes: Attributes) -> Cost | None:
         """A cost that is on the span stands. One under a library's own name is the last resort."""
