@@ -14,26 +14,18 @@ _KEY = os.urandom(16)  # never stored, so nothing can be guessed from a fingerpr
 
 def for_disk(records: Sequence[Record], capture: str) -> bytes:
     """Fingerprints stand in for a tool's arguments and result, so repeats show after a crash."""
-
-    def add_fingerprints(original: Record, kept: Record) -> Record:
-        if kind_of(original.attributes) != "tool" or attr.RUN_ID in original.attributes:
-            return kept
-        step, seen = read_step(original.attributes), read_step(kept.attributes)
-        if step is None or seen is None:
-            return kept
-        stand_ins = {
-            key: _fingerprint(value)
-            for key, value, left in (
-                (attr.TOOL_ARGUMENTS, step.arguments, seen.arguments),
-                (attr.TOOL_RESULT, step.result, seen.result),
-            )
-            if value is not None and left is None
-        }
-        return kept.with_attributes({**kept.attributes, **stand_ins})
-
-    return at_capture_level(records, capture, add_fingerprints)
+    return at_capture_level(records, capture, _add_fingerprints)
 
 
-def _fingerprint(value: object) -> str:
-    data = canonical(value, is_result=False)
-    return as_letters(blake2b(data, key=_KEY, digest_size=8).hexdigest())
+def _add_fingerprints(original: Record, kept: Record) -> Record:
+    values = original.attributes
+    if len(kept.attributes) == len(values) or attr.RUN_ID in values or kind_of(values) != "tool":
+        return kept
+    if (step := read_step(values)) is None:
+        return kept
+    marked = kept.attributes.copy()
+    for key, value in ((attr.TOOL_ARGUMENTS, step.arguments), (attr.TOOL_RESULT, step.result)):
+        if value is not None:
+            digest = blake2b(canonical(value, is_result=False), key=_KEY, digest_size=8)
+            marked[key] = as_letters(digest.hexdigest())
+    return kept.with_attributes(marked)
