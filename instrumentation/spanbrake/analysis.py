@@ -82,7 +82,7 @@ def stats(**where: Unpack[_Selection]) -> Stats:
 
 def stats_by(key: str, **where: Unpack[_Selection]) -> dict[str, Stats]:
     """The same for each agent, version, environment, hour, day or week."""
-    return History(*_select(where)).by(key)
+    return History(*_select(where), [key]).by(key)
 
 
 def _select(where: _Selection) -> tuple[Reader, Filters]:

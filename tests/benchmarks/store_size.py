@@ -94,7 +94,7 @@ def main():
         reader = Reader(home)
         if not reader.path.exists():
             fill(home, args.spans, args.turns)
-        spans = sum(count for (count,) in reader.columns(["spans"]))
+        spans = sum(run.spans for run in reader.runs())
         print(
             f"{spans:,} spans, {reader.count():,} runs, {reader.path.stat().st_size / 1e6:.0f} MB"
         )

@@ -2,7 +2,17 @@
 
 from spanbrake_exporter.store.database import StoreError
 from spanbrake_exporter.store.reader import Reader
-from spanbrake_exporter.store.records import Failure, Filters, Run, Session, Span
+from spanbrake_exporter.store.records import Cohort, Failure, Filters, Run, Session, Span
 from spanbrake_exporter.store.writer import Store
 
-__all__ = ["Failure", "Filters", "Reader", "Run", "Session", "Span", "Store", "StoreError"]
+__all__ = [
+    "Cohort",
+    "Failure",
+    "Filters",
+    "Reader",
+    "Run",
+    "Session",
+    "Span",
+    "Store",
+    "StoreError",
+]

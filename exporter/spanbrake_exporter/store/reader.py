@@ -1,6 +1,7 @@
 """Reading runs, spans and failures. Nothing here creates or changes the store."""
 
 import heapq
+import json
 import os
 import socket
 import sqlite3
@@ -14,7 +15,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 
 from spanbrake_exporter._process import no_fork
 from spanbrake_exporter.store.database import FILE_NAME, connect
-from spanbrake_exporter.store.records import Failure, Filters, Run, Session, Span
+from spanbrake_exporter.store.records import Cohort, Failure, Filters, Run, Session, Span
 
 # A run whose process cannot be looked up counts as interrupted after this long with no span.
 # It is longer than the default wait for a person.
@@ -33,6 +34,20 @@ _CONDITIONS = {
     "version": "version = ?",
     "outcome": f"{_OUTCOME} = ?",
 }
+# The fields of Cohort, in three parts. Its lists come as one JSON text, which is read many times
+# faster than a row for each run.
+_LABELS = {
+    "agent": _AGENT,
+    "version": "version",
+    "environment": "environment",
+    "quarter_hour": f"start_ns / {900 * 10**9}",
+}
+_SUMS = """min(start_ns), max(start_ns), max(cost_incomplete), total(input_tokens),
+    total(cache_read_tokens), sum(looped), sum(warnings > 0), sum(recoveries > 0)"""
+_LISTS = """printf('[[%s], [%s], [%s], [%s]]', group_concat(turns), group_concat(cost_usd),
+    group_concat(max(0, end_ns - start_ns - CAST(paused_seconds * 1e9 AS INTEGER))),
+    group_concat(CASE WHEN failures THEN
+        (SELECT group_concat(json_quote(type)) FROM failures WHERE run = key) END))"""
 ORDERS = {
     "start": "start_ns",
     "cost": "cost_usd",
@@ -61,13 +76,28 @@ class Reader:
         )
         return [_run(row) for row in rows]
 
-    def columns(self, names: Collection[str], filters: Filters = _ALL) -> list[tuple[Any, ...]]:
-        """Some of Run's fields for every run, in no order: far quicker than whole runs."""
-        if unknown := set(names) - set(Run._fields):
-            raise ValueError(f"a run has no field {unknown.pop()!r}")
+    def cohorts(self, filters: Filters = _ALL, *, by: Collection[str] = ()) -> list[Cohort]:
+        """The chosen runs, summed up for each outcome and each value of the labels in ``by``."""
         where, values = _where(filters)
-        selected = ", ".join(_COMPUTED.get(name, name) for name in names)
-        return self._query(f"SELECT {selected} FROM runs NOT INDEXED WHERE {where}", values)
+        labels = ", ".join(sql if name in by else "NULL" for name, sql in _LABELS.items())
+        keys = [_LABELS[name] for name in by]
+        rows: list[Any] = []
+        with self._open() as db:
+            # Grouping sorts. With no labels, the many runs that completed need none.
+            for test, grouped in (("=", keys), ("!=", [*keys, _OUTCOME])):
+                rows += db.execute(
+                    f"SELECT {labels}, {_OUTCOME}, {_SUMS}, {_LISTS} FROM runs NOT INDEXED"
+                    f" WHERE outcome {test} 'completed' AND {where}"
+                    + (f" GROUP BY {', '.join(grouped)}" if grouped else ""),
+                    values,
+                )
+        cohorts = (Cohort._make((*sums, *json.loads(lists))) for *sums, lists in rows)
+        return [cohort for cohort in cohorts if cohort.costs]
+
+    def latest_traces(self, limit: int) -> list[str]:
+        """The trace ids of so many runs that ended last, the latest first."""
+        sql = "SELECT trace_id FROM runs WHERE listed ORDER BY end_ns DESC LIMIT ?"
+        return list(dict.fromkeys(trace_id for (trace_id,) in self._query(sql, (limit,))))
 
     def count(self, filters: Filters = _ALL) -> int:
         where, values = _where(filters)
@@ -157,15 +187,6 @@ class Reader:
             values,
         )
         return list(map(Failure._make, rows))
-
-    def failure_types(self, filters: Filters = _ALL) -> dict[str, list[str]]:
-        """The type of each failure, by the id of its run."""
-        where, values = _where(filters)
-        sql = f"SELECT runs.id, type FROM failures CROSS JOIN runs ON run = key WHERE {where}"
-        types: dict[str, list[str]] = {}
-        for run_id, failure_type in self._query(sql, values):
-            types.setdefault(run_id, []).append(failure_type)
-        return types
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -62,6 +62,29 @@ class Run(NamedTuple):
         return (self.end_ns - self.start_ns) / 1e9
 
 
+class Cohort(NamedTuple):
+    """Runs that have the same labels and outcome. A label that was not asked for is None."""
+
+    agent: str | None
+    version: str | None
+    environment: str | None
+    quarter_hour: int | None  # of their start, since the epoch; local hours begin with one
+    outcome: str
+    first_start_ns: int
+    last_start_ns: int
+    cost_incomplete: int
+    input_tokens: float
+    cache_read_tokens: float
+    looped_runs: int
+    warned_runs: int
+    recovery_runs: int
+    # These three have an item for each run.
+    turns: list[int]
+    costs: list[float]
+    active_ns: list[int]  # without waits for people
+    failure_types: list[str]  # an item for each failure
+
+
 class Session(NamedTuple):
     id: str
     user: str

@@ -2,19 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from spanbrake.console.analysis.failures import FINISHED, UNDECIDED
 from spanbrake.console.text import Currency, duration, percent
-from spanbrake_exporter.store import Filters, Reader
+from spanbrake_exporter.store import Cohort, Filters, Reader
 
 LABELS = ("agent", "version", "environment")
 PERIODS = ("hour", "day", "week")
-_QUARTER_HOUR_NS = 900 * 10**9  # every time zone's offset is a multiple of this
 
 
 @dataclass(slots=True)
@@ -89,93 +90,73 @@ GROUP_METRICS = {
 }
 
 
-class _Row(NamedTuple):
-    id: str
-    agent: str
-    version: str
-    environment: str
-    start_ns: int
-    end_ns: int
-    paused_seconds: float
-    outcome: str
-    cost_usd: float
-    cost_incomplete: int
-    turns: int
-    input_tokens: int
-    cache_read_tokens: int
-    warnings: int
-    recoveries: int
-    looped: int
-    failures: int
-
-
 class History:
-    """The chosen runs, read once and summed up in any number of ways."""
+    """The chosen runs, read once, and summed up in all or by any of ``keys``."""
 
-    def __init__(self, reader: Reader, filters: Filters) -> None:
-        self._rows = list(map(_Row._make, reader.columns(_Row._fields, filters)))
-        self._failure_types = reader.failure_types(filters)
+    def __init__(self, reader: Reader, filters: Filters, keys: Collection[str] = ()) -> None:
+        if unknown := set(keys) - {*LABELS, *PERIODS}:
+            raise ValueError(
+                f"cannot group by {unknown.pop()!r}: use {', '.join(LABELS + PERIODS)}"
+            )
+        labels = {key if key in LABELS else "quarter_hour" for key in keys}
+        self._cohorts = reader.cohorts(filters, by=sorted(labels))
 
     @property
     def span_ns(self) -> tuple[int, int]:
         """The first and the last start."""
-        starts = [row.start_ns for row in self._rows]
-        return min(starts, default=0), max(starts, default=0)
+        last = max((cohort.last_start_ns for cohort in self._cohorts), default=0)
+        return _first_start(self._cohorts), last
 
     def total(self) -> Stats:
-        return self._stats(self._rows)
+        return _stats(self._cohorts)
 
     def by(self, key: str) -> dict[str, Stats]:
-        """Stats for each value of one of LABELS or PERIODS. Periods are local and in order."""
-        groups: defaultdict[str, list[_Row]] = defaultdict(list)
-        if key in PERIODS:
-            name_of = cache(lambda quarter: period_name(datetime.fromtimestamp(quarter * 900), key))
-            for row in self._rows:
-                groups[name_of(row.start_ns // _QUARTER_HOUR_NS)].append(row)
-            names = sorted(groups)
-        elif key in LABELS:
-            column = _Row._fields.index(key)
-            for row in self._rows:
-                groups[str(row[column])].append(row)
-            first_seen = {name: min(row.start_ns for row in rows) for name, rows in groups.items()}
-            names = sorted(groups, key=first_seen.__getitem__ if key == "version" else str)
-        else:
-            raise ValueError(f"cannot group by {key!r}: use {', '.join(LABELS + PERIODS)}")
-        return {name: self._stats(groups[name]) for name in names}
+        """Stats for each value of one of the keys, in order: versions as they first ran."""
+        period_of = cache(lambda quarter: period_name(datetime.fromtimestamp(quarter * 900), key))
+        groups: defaultdict[str, list[Cohort]] = defaultdict(list)
+        for cohort in self._cohorts:
+            name = getattr(cohort, key) if key in LABELS else period_of(cohort.quarter_hour)
+            groups[name].append(cohort)
+        names = sorted(groups)
+        if key == "version":
+            names.sort(key=lambda name: _first_start(groups[name]))
+        return {name: _stats(groups[name]) for name in names}
 
-    def _stats(self, rows: list[_Row]) -> Stats:
-        ended = [row for row in rows if row.outcome not in UNDECIDED]
-        failed = [row for row in ended if row.outcome not in FINISHED]
-        warned = [row.outcome in FINISHED for row in ended if row.warnings]
-        recovering = [row.outcome in FINISHED for row in ended if row.recoveries]
-        turns = sorted([row.turns for row in ended])
-        costs = sorted([row.cost_usd for row in ended])
-        seconds = sorted([max(0, (r.end_ns - r.start_ns) / 1e9 - r.paused_seconds) for r in ended])
-        types = self._failure_types
-        return Stats(
-            runs=len(rows),
-            completion_rate=_ratio(len(ended) - len(failed), len(ended)),
-            loop_rate=_ratio(sum([row.looped for row in ended]), len(ended)),
-            turns_median=_percentile(turns, 0.5),
-            turns_p95=_percentile(turns, 0.95),
-            cost_usd=math.fsum([row.cost_usd for row in rows]),
-            cost_median_usd=_percentile(costs, 0.5),
-            cost_p95_usd=_percentile(costs, 0.95),
-            cost_per_failure_usd=_ratio(sum([row.cost_usd for row in failed]), len(failed)),
-            seconds_median=_percentile(seconds, 0.5),
-            seconds_p95=_percentile(seconds, 0.95),
-            cache_hit_ratio=_ratio(
-                sum([row.cache_read_tokens for row in rows]),
-                sum([row.input_tokens for row in rows]),
-            ),
-            warning_rescue_rate=_ratio(sum(warned), len(warned)),
-            recovery_rescue_rate=_ratio(sum(recovering), len(recovering)),
-            warned_runs=len(warned),
-            recovery_runs=len(recovering),
-            cost_incomplete=any(row.cost_incomplete for row in rows),
-            outcomes=_tally([row.outcome for row in rows]),
-            failures_by_type=_tally([t for r in rows if r.failures for t in types.get(r.id, ())]),
-        )
+
+def _first_start(cohorts: list[Cohort]) -> int:
+    return min((cohort.first_start_ns for cohort in cohorts), default=0)
+
+
+def _stats(cohorts: list[Cohort]) -> Stats:
+    ended = [cohort for cohort in cohorts if cohort.outcome not in UNDECIDED]
+    finished = [cohort for cohort in ended if cohort.outcome in FINISHED]
+    lost = _joined("costs", [cohort for cohort in ended if cohort.outcome not in FINISHED])
+    turns, costs, times = (sorted(_joined(name, ended)) for name in ("turns", "costs", "active_ns"))
+    warned, recovering = _sum("warned_runs", ended), _sum("recovery_runs", ended)
+    outcomes: Counter[str] = Counter()
+    for cohort in cohorts:
+        outcomes[cohort.outcome] += len(cohort.costs)
+    return Stats(
+        runs=outcomes.total(),
+        completion_rate=_ratio(len(costs) - len(lost), len(costs)),
+        loop_rate=_ratio(_sum("looped_runs", ended), len(costs)),
+        turns_median=_percentile(turns, 0.5),
+        turns_p95=_percentile(turns, 0.95),
+        cost_usd=math.fsum(_joined("costs", cohorts)),
+        cost_median_usd=_percentile(costs, 0.5),
+        cost_p95_usd=_percentile(costs, 0.95),
+        cost_per_failure_usd=_ratio(math.fsum(lost), len(lost)),
+        seconds_median=_seconds(_percentile(times, 0.5)),
+        seconds_p95=_seconds(_percentile(times, 0.95)),
+        cache_hit_ratio=_ratio(_sum("cache_read_tokens", cohorts), _sum("input_tokens", cohorts)),
+        warning_rescue_rate=_ratio(_sum("warned_runs", finished), warned),
+        recovery_rescue_rate=_ratio(_sum("recovery_runs", finished), recovering),
+        warned_runs=warned,
+        recovery_runs=recovering,
+        cost_incomplete=any(cohort.cost_incomplete for cohort in cohorts),
+        outcomes=dict(outcomes.most_common()),
+        failures_by_type=dict(Counter(_joined("failure_types", cohorts)).most_common()),
+    )
 
 
 def shown(name: str, stats: Stats, currency: Currency) -> str:
@@ -214,5 +195,13 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def _tally(values: list[Any]) -> dict[str, int]:
-    return dict(Counter(values).most_common())
+def _seconds(nanoseconds: float | None) -> float | None:
+    return None if nanoseconds is None else nanoseconds / 1e9
+
+
+def _sum(field: str, cohorts: list[Cohort]) -> Any:
+    return sum(map(attrgetter(field), cohorts))
+
+
+def _joined(field: str, cohorts: list[Cohort]) -> list[Any]:
+    return list(chain.from_iterable(map(attrgetter(field), cohorts)))

@@ -115,7 +115,7 @@ def run(args: argparse.Namespace, reader: Reader) -> int:
     if not args.against and any(condition.of_change for condition in args.fail_if):
         raise CommandError("a condition on a change needs --against")
     baseline = History(reader, _baseline(filters, args.against)).total() if args.against else None
-    history = History(reader, filters)
+    history = History(reader, filters, [args.by] if args.by else [])
     stats = history.total()
     groups = history.by(args.by) if args.by else {}
     breaches = [text for test in args.fail_if if (text := test.breach(stats, baseline))]

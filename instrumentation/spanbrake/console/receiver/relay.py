@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import threading
 import time
 from collections import deque
@@ -114,8 +113,7 @@ class Relay:
     def _resume(self, store: Reader) -> None:
         """Count the spans of the latest runs again, so that their totals outlast a restart."""
         room = _MOST_RESUMED
-        latest = heapq.nlargest(_MOST_RESUMED_RUNS, store.columns(("end_ns", "trace_id")))
-        for trace_id in dict.fromkeys(trace_id for _, trace_id in latest):
+        for trace_id in store.latest_traces(_MOST_RESUMED_RUNS):
             spans = store.trace(trace_id)
             if (room := room - len(spans)) < 0:
                 break

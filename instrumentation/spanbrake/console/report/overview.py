@@ -9,6 +9,7 @@ from spanbrake.console.analysis.cost import ranked
 from spanbrake.console.analysis.failures import FailureGroup
 from spanbrake.console.analysis.reliability import (
     GROUP_METRICS,
+    LABELS,
     METRICS,
     History,
     Stats,
@@ -53,7 +54,7 @@ def overview(
         ]
 
     period, trend = _trend(history)
-    tables = {key: history.by(key) for key in ("agent", "version", "environment")}
+    tables = {key: history.by(key) for key in LABELS}
     return {
         "tiles": [
             ["Runs", figure("runs"), plural(sum(total.failures_by_type.values()), "failure")],

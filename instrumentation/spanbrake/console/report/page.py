@@ -16,7 +16,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 from spanbrake.console.analysis.failures import FINISHED, FailureGroup, group_failures
-from spanbrake.console.analysis.reliability import History
+from spanbrake.console.analysis.reliability import LABELS, PERIODS, History
 from spanbrake.console.analysis.run import explain
 from spanbrake.console.report.detail import detail, listing
 from spanbrake.console.report.overview import Digest, failure_rows, overview
@@ -46,7 +46,7 @@ def build_page(
     extra: Section | None = None,
 ) -> str:
     """The report. Totals and trends cover every chosen run; at most ``max_runs`` are listed."""
-    history = History(reader, filters)
+    history = History(reader, filters, LABELS + PERIODS)
     total = history.total()
     failures = reader.failures(filters, content=False)
     groups = group_failures(failures)
