@@ -82,6 +82,8 @@ def test_filters_choose_runs(cli, runs):
         (["runs", "--currency", "EUR"], "needs a rate"),
         (["runs", "--rate", "3.7"], "needs a currency"),
         (["runs", "--currency", "EUR", "--rate", "0,9"], "not a number"),
+        (["runs", "--agent", "caf\udce9"], "not valid text"),
+        (["show", "caf\udce9"], "not valid text"),
         (["show", "nope"], "starts with 'nope'"),
         (["stats", "--against", "previous"], "needs --since"),
         (["stats", "--fail-if", "completion_rate<95"], "at most 1"),
@@ -178,6 +180,24 @@ def test_failures_are_exported_whole_to_private_files(cli, runs, tmp_path):
     assert row["message"] == "הזמנה\nlost"
     assert stat.S_IMODE(lines.stat().st_mode) == 0o600
     assert cli("failures", "--jsonl", "--type", "budget") == ""
+
+
+def test_choosing_failures_does_not_blame_them_for_a_run_that_another_ended(cli, home):
+    run = Recording()
+    run.tool("search", failure("transient", cost=0.1))
+    run.tool("pay", failure("permanent", cost=0.5))
+    Store(home).write(run.end("failed").request())
+    for words in (["--type", "transient"], ["--tool", "search"]):
+        (group,) = cli("failures", "--json", *words)
+        assert (group["tool"], group["ended_runs"], group["lost_usd"]) == ("search", 0, 0)
+        assert json.loads(cli("failures", "--jsonl", *words))["tool"] == "search"
+
+
+def test_a_loop_mark_on_a_span_of_any_kind_is_explained(cli, home):
+    run = Recording()
+    run.span("await", {attr.KIND: "pause", attr.LOOP_ACTION: "warn", attr.LOOP_COUNT: 3})
+    Store(home).write(run.end().request())
+    assert "Loop warned (repeat ×3) in wait for a person" in cli("show")
 
 
 def test_users_text_stays_text_in_a_terminal_and_a_spreadsheet(cli, home):

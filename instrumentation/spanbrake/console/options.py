@@ -89,6 +89,8 @@ def reads_store(
             return command(args, Reader(home_of(args)))
         except StoreError as error:
             raise CommandError(inert(error)) from None
+        except UnicodeEncodeError as error:  # bytes of another encoding, which SQLite refuses
+            raise CommandError(f"{error.object!r:.80} is not valid text") from None
 
     return run
 

@@ -95,7 +95,7 @@ def _stops(found: Explanation, currency: Currency) -> Iterator[Finding]:
         cost = node.span.number(attr.LOOP_COST)
         spent = f" The repeats cost {currency.format(cost)}." if cost else ""
         why = node.span.text(attr.FAILURE_REASON).rstrip(".")
-        mark = node.marks[0].text
+        mark = tree.loop_mark(node.span).text
         is_record = why and node.span.text(attr.FAILURE_TYPE) == "loop"
         text = f"L{mark[1:]}: {why}" if is_record else f"L{mark[1:]} in {name}"
         yield Finding("loop", name, f"{text}.{spent}", cost, node.span.id)

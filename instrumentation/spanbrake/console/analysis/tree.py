@@ -49,7 +49,7 @@ class Node:
             return [] if outcome in ("", "completed") else [Mark(tone_of(outcome), outcome)]
         if self.kind == "pause":
             return [Mark("note", text)] if (text := span.text(attr.PAUSE_DECISION)) else []
-        marks = [_loop_mark(span)] if attr.LOOP_ACTION in span.attributes else []
+        marks = [loop_mark(span)] if attr.LOOP_ACTION in span.attributes else []
         if limit := span.text(attr.BUDGET_SPENT):
             marks.append(Mark("bad", f"limit reached: {limit}"))
         failure, outcome = span.text(attr.FAILURE_TYPE), span.text(attr.OUTCOME)
@@ -68,7 +68,7 @@ def tone_of(outcome: str) -> str:
     return tones.get(outcome, "bad")
 
 
-def _loop_mark(span: Span) -> Mark:
+def loop_mark(span: Span) -> Mark:
     stop = span.text(attr.LOOP_ACTION) == "stop"
     if span.attributes.get(attr.LOOP_OBSERVED) or attr.RUN_ID not in span.attributes:
         action = "would be stopped" if stop else "noticed"

@@ -34,18 +34,20 @@ def run(args: argparse.Namespace, reader: Reader) -> int:
     if [args.jsonl, args.csv, args.json and "-"].count("-") > 1:
         raise CommandError("only one of --json, --jsonl and --csv can go to stdout")
     exporting = args.jsonl or args.csv
-    failures = [
-        failure
-        for failure in reader.failures(filters, content=bool(exporting or args.json))
-        if args.type in (None, failure.type) and args.tool in (None, failure.tool)
-    ]
+
+    def is_chosen(one: Failure | FailureGroup) -> bool:
+        return args.type in (None, one.type) and args.tool in (None, one.tool)
+
+    everything = reader.failures(filters, content=bool(exporting or args.json))
+    failures = list(filter(is_chosen, everything))
+    # Grouped before they are narrowed, since which failure ended a run depends on the others.
+    groups = list(filter(is_chosen, group_failures(everything)))
     if args.jsonl:
         lines = "".join(json.dumps(to_json(failure)) + "\n" for failure in failures)
         _export(args.jsonl, lines, len(failures), "utf-8")
     if args.csv:
         # Excel reads a file as UTF-8 only if it starts with a byte-order mark.
         _export(args.csv, _csv(failures), len(failures), "utf-8-sig")
-    groups = group_failures(failures)
     if args.json:
         print_json(to_json(groups[: args.limit]))
     elif exporting:
