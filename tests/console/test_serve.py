@@ -305,6 +305,20 @@ def test_what_was_acknowledged_outlives_a_kill(backend):
 
 
 @pytest.mark.slow
+def test_a_request_that_grew_past_the_limits_on_disk_is_still_taken_up_after_a_kill(backend):
+    request = ExportTraceServiceRequest()
+    spans = request.resource_spans.add().scope_spans.add().spans
+    for number in range(100):  # with no status, which each gains when it is written
+        spans.add(trace_id=b"t" * 16, span_id=b"%08d" % number)
+    padding = spans[0].attributes.add(key="gen_ai.response.id").value
+    padding.string_value = "\1" * 1_199_850
+    with Serve(hold=600, **backend.otlp_env) as serve:
+        send(serve.url, request.SerializeToString())
+    with Serve(**backend.otlp_env):
+        assert len(backend.wait_for(100, PATIENCE)) == 100
+
+
+@pytest.mark.slow
 def test_a_run_that_spans_a_restart_keeps_its_totals(backend):
     trace = looping(Trace(), turns=3)
     trace.agent()

@@ -14,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from spanbrake.console.receiver.at_rest import for_disk
 from spanbrake.console.receiver.inbox import Inbox, InboxError
 from spanbrake.console.receiver.ordering import MOST_TRACES, Batch, Held, Ordering
-from spanbrake.console.receiver.wire import Parsed, Refusal, parse
+from spanbrake.console.receiver.wire import Parsed, Refusal, parse, reread
 from spanbrake.guard.failures import FailureRecord
 from spanbrake.tracing.dialects import Step, kind_of
 from spanbrake.tracing.marking import EndedSpan, Marker, is_marked
@@ -69,7 +69,7 @@ class Relay:
     def start(self, store: Reader) -> None:
         self._resume(store)
         for key, data in self._inbox.left_over():
-            self._keep(key, parse(data))
+            self._keep(key, reread(data))
         self._thread.start()
 
     def accept(self, body: bytes, media_type: str, encoding: str) -> int:

@@ -37,7 +37,7 @@ class Parsed(NamedTuple):
     """About how many bytes of memory it takes to hold."""
 
 
-def parse(body: bytes, media_type: str = PROTOBUF, encoding: str = "") -> Parsed:
+def parse(body: bytes, media_type: str, encoding: str) -> Parsed:
     if encoding == "gzip":
         body = _unzip(body)
     elif encoding not in ("", "identity"):
@@ -48,16 +48,28 @@ def parse(body: bytes, media_type: str = PROTOBUF, encoding: str = "") -> Parsed
             body = parse_request(body).SerializeToString()
         except ValueError as error:
             raise Refusal(400, str(error)) from error
-    parts = len(body) - len(body.translate(None, _SMALL_LENGTHS))
-    _limit(parts, _MOST_PARTS, "parts")
+    _limit(parts := _parts_in(body), _MOST_PARTS, "parts")
     try:
         request = ExportTraceServiceRequest.FromString(body)
     except DecodeError as error:
         raise Refusal(400, f"the body is not OTLP protobuf: {error}") from error
     spans = sum(len(scope.spans) for group in request.resource_spans for scope in group.scope_spans)
     _limit(spans, _MOST_SPANS, "spans")
-    weight = 3 * len(body) + 100 * parts + 1000 * (spans + 1)
-    return Parsed(list(from_request(request)), body, weight)
+    return _parsed(request, body, parts)
+
+
+def reread(data: bytes) -> Parsed:
+    """A request that was taken before. No limit applies: it may have grown as it was written."""
+    return _parsed(ExportTraceServiceRequest.FromString(data), data, _parts_in(data))
+
+
+def _parsed(request: ExportTraceServiceRequest, data: bytes, parts: int) -> Parsed:
+    spans = list(from_request(request))
+    return Parsed(spans, data, 3 * len(data) + 100 * parts + 1000 * (len(spans) + 1))
+
+
+def _parts_in(data: bytes) -> int:
+    return len(data) - len(data.translate(None, _SMALL_LENGTHS))
 
 
 def _limit(count: int, most: int, what: str) -> None:
