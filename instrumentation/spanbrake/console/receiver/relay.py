@@ -9,20 +9,12 @@ from collections.abc import Callable
 from itertools import filterfalse
 from typing import NamedTuple
 
-from opentelemetry.proto.trace.v1.trace_pb2 import Status
-
 from spanbrake.console.receiver.at_rest import for_disk
 from spanbrake.console.receiver.inbox import Inbox, InboxError
-from spanbrake.console.receiver.ordering import MOST_TRACES, Batch, Held, Ordering
+from spanbrake.console.receiver.marking import RecordMarker
+from spanbrake.console.receiver.ordering import Batch, Ordering
 from spanbrake.console.receiver.wire import Parsed, Refusal, parse, reread
-from spanbrake.guard.failures import FailureRecord
-from spanbrake.tracing.dialects import Step, kind_of
-from spanbrake.tracing.marking import EndedSpan, Marker, is_marked
-from spanbrake.tracing.marks import Marks, failure_content
-from spanbrake.tracing.recorder import CONTENT_LIMIT
 from spanbrake_exporter import Record
-from spanbrake_exporter import attributes as attr
-from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.faults import report_fault, warn_once
 from spanbrake_exporter.store import Reader
 
@@ -30,8 +22,6 @@ _MOST_HELD = 512 << 20  # bytes of memory
 _MOST_BEHIND = 5.0  # seconds past the hold; any more, and marking is not keeping up
 _MERGED_WEIGHT = 32 << 20  # requests that are due together are passed on as one, up to this
 _RETRY_SECONDS = 0.5
-_MOST_RESUMED = 100_000  # spans read back from the store at the start
-_MOST_RESUMED_RUNS = 5000
 
 
 class _Waiting(NamedTuple):
@@ -53,12 +43,10 @@ class Relay:
         capture: str,
     ) -> None:
         self._inbox, self._submit, self._hold = inbox, submit, hold
-        self._capture, self._scrubber = capture, Scrubber()
-        on_step = None if capture == "off" else self._add_failure_content
-        self._marker = Marker(most_traces=MOST_TRACES, on_step=on_step)
+        self._capture = capture
+        self._marker = RecordMarker(with_content=capture != "off")
         self._ordering = Ordering()
         self._waiting: deque[_Waiting] = deque()
-        self._resumed: set[bytes] = set()
         self._weight = 0
         self._stuck = False
         self._intake = threading.Lock()  # one body is parsed at a time, which bounds the memory
@@ -67,7 +55,7 @@ class Relay:
         self._thread = threading.Thread(target=self._run, name="spanbrake-relay", daemon=True)
 
     def start(self, store: Reader) -> None:
-        self._resume(store)
+        self._marker.resume(store)
         for key, data in self._inbox.left_over():
             self._keep(key, reread(data))
         self._thread.start()
@@ -104,32 +92,11 @@ class Relay:
 
     def _keep(self, key: int, parsed: Parsed) -> Batch:
         with self._lock:
-            batch = self._ordering.add(filterfalse(self._was_marked_here, parsed.spans))
+            batch = self._ordering.add(filterfalse(self._marker.has_marked, parsed.spans))
             due = time.monotonic() + self._hold
             self._waiting.append(_Waiting(key, due, batch, parsed.weight))
             self._weight += parsed.weight
         return batch
-
-    def _resume(self, store: Reader) -> None:
-        """Count the spans of the latest runs again, so that their totals outlast a restart."""
-        room = _MOST_RESUMED
-        for trace_id in store.latest_traces(_MOST_RESUMED_RUNS):
-            spans = store.trace(trace_id)
-            if (room := room - len(spans)) < 0:
-                break
-            for span in sorted(spans, key=lambda span: span.end_ns):
-                ids = [int(text or "0", 16) for text in (span.trace_id, span.id, span.parent_id)]
-                self._resumed.add(bytes.fromhex(span.trace_id + span.id))
-                self._marks(EndedSpan(ids[0], ids[1], ids[2] or None, span.attributes, span.end_ns))
-
-    def _was_marked_here(self, record: Record) -> bool:
-        """Being stored is no proof of being forwarded: a Python service may share the store."""
-        return (
-            record.trace_id + record.span_id in self._resumed
-            and kind_of(record.attributes) is not None
-            and not is_marked(record.attributes)
-            and attr.RUN_ID not in record.attributes
-        )
 
     def _run(self) -> None:
         # Requests gather between passes, and so share their writes to the spool and the store.
@@ -158,7 +125,7 @@ class Relay:
             with self._lock:
                 released = list(self._ordering.release(waiting.batch))
             for span in released:
-                self._mark(span)
+                self._marker.mark(span)
         if not self._submit_all([record for waiting in due for record in waiting.batch.records]):
             return False
         try:
@@ -186,39 +153,3 @@ class Relay:
                 return False
         self._stuck = False
         return True
-
-    def _mark(self, span: Held) -> None:
-        record, attributes = span.record, span.record.attributes
-        if attr.RUN_ID in attributes:
-            return  # the guard saw it as it happened
-        error = record.message if record.status == Status.STATUS_CODE_ERROR else None
-        if error is not None and span.kind:
-            for event in record.events:
-                if name := event.attributes.get("exception.type"):
-                    attributes.setdefault(attr.ERROR_TYPE, name)
-        ended = EndedSpan(
-            span.trace_id,
-            span.id,
-            span.parent_id or None,
-            attributes,
-            record.end,
-            error,
-            span.agent_id,
-            span.is_outermost,
-            start_time=record.start,
-            library=record.origin.scope,
-        )
-        attributes.update(self._marks(ended))
-
-    def _marks(self, span: EndedSpan) -> Marks:
-        try:
-            return self._marker.mark(span)
-        except Exception:
-            report_fault("mark a span")
-            return {}
-
-    def _add_failure_content(
-        self, _: EndedSpan, __: Step, marks: Marks, record: FailureRecord | None
-    ) -> None:
-        if record is not None:
-            marks.update(failure_content(record, self._scrubber, CONTENT_LIMIT))
