@@ -119,11 +119,11 @@ class Reader:
         """A run's spans by start, with those of no run that lie under them, such as HTTP calls."""
         with self._open() as db:
             rows = db.execute(
-                "SELECT kind, data FROM spans WHERE run = (SELECT key FROM runs WHERE id = ?)",
+                "SELECT data FROM spans WHERE run = (SELECT key FROM runs WHERE id = ?)",
                 (run_id,),
             ).fetchall()
             # A trace's row also holds whatever else the trace did.
-            spans = [_span(data) for _, data in rows]
+            spans = [_span(data) for (data,) in rows]
             own = [s for s in spans if s.kind != "other" or s.trace_id != run_id]
             loose = [s for s in spans if s.kind == "other" and s.trace_id == run_id]
             for trace_id in {span.trace_id for span in own} - {run_id}:

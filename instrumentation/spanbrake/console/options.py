@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+import spanbrake_exporter
 from spanbrake.console.analysis.selection import moment_ns
 from spanbrake.console.main import CommandError
 from spanbrake.console.terminal import say
@@ -27,7 +28,14 @@ def home_of(args: argparse.Namespace) -> Path:
         raise CommandError(str(error)) from None
 
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
+def remote_destinations(settings: Settings) -> list[str]:
+    """The names of those that the environment sends spans to, but for the local store."""
+    named = settings.destinations
+    chosen = spanbrake_exporter.choose_destinations(None, ours=True) if named is None else named
+    return [str(name) for name in chosen if name != "local"]
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("which runs").add_argument
     times = "90m, 12h, 7d, today, 2026-03-01 or 2026-03-01T14:30"
     add("--since", type=_moment, metavar="TIME", help=f"started at or after TIME: {times}")
@@ -52,7 +60,7 @@ def add_reading(parser: argparse.ArgumentParser, *, json: bool = True) -> None:
     add_home(parser)
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON, with costs in USD")
-    add_filters(parser)
+    _add_filters(parser)
     add = parser.add_argument_group("how costs are shown").add_argument
     add("--currency", type=str.upper, default="USD", metavar="CODE", help="such as EUR")
     add("--rate", type=_number, help="units of that currency to one US dollar")

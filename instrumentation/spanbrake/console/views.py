@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from spanbrake.console.analysis.cost import largest
 from spanbrake.console.analysis.run import Explanation, notable_steps
 from spanbrake.console.analysis.timing import TIME_LABELS
 from spanbrake.console.analysis.tree import Node, tone_of
@@ -13,7 +14,7 @@ from spanbrake_exporter import attributes as attr
 
 _TONES = {"good": "green", "note": "cyan", "warn": "yellow", "bad": "red"}
 _KINDS = {"agent": "bold magenta", "model": "blue", "tool": "cyan", "other": "dim"}
-_ENDS, _MOST_PARTS, _DEEPEST = 25, 8, 20
+_ENDS, _DEEPEST = 25, 20
 
 
 def short_id(run_id: str) -> str:
@@ -74,11 +75,11 @@ def print_breakdown(found: Explanation, currency: Currency) -> None:
         ("Cost by agent", found.by_agent, 2),
     ):
         if len(parts) >= fewest:
-            shares = [(shorten(part.label, 64), part.cost_usd) for part in parts[:_MOST_PARTS]]
-            if rest := parts[_MOST_PARTS:]:
-                shares.append((plural(len(rest), "other"), sum(part.cost_usd for part in rest)))
             _heading(title)
-            rows = [[currency.format(cost), *_share(cost, run.cost_usd), x] for x, cost in shares]
+            rows = [
+                [currency.format(cost), *_share(cost, run.cost_usd), shorten(label, 64)]
+                for label, cost in largest(parts)
+            ]
             table([">", ">", "", ""], rows, indent=2)
     timing = found.timing
     if timing.seconds and run.seconds:

@@ -49,7 +49,9 @@ class Totals:
 
     def merge(self, other: Totals) -> None:
         mine, theirs = self.ledger, other.ledger
-        mine.add("", theirs.cost_usd, theirs.input_tokens, theirs.output_tokens, 0)
+        mine.cost_usd += theirs.cost_usd
+        mine.input_tokens += theirs.input_tokens
+        mine.output_tokens += theirs.output_tokens
         mine.cache_read_tokens += theirs.cache_read_tokens
         mine.turns += theirs.turns
         mine.tool_calls += theirs.tool_calls

@@ -14,13 +14,15 @@ from spanbrake.console.analysis.context import (
     scaled,
 )
 from spanbrake.console.analysis.tree import Node
+from spanbrake.console.text import plural
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.store import Span
 from spanbrake_exporter.store.records import amount
 
 # Anthropic's usual prices as multiples of fresh input. They split a cost that came without its
 # parts, and stand in for a rate that no call of the run paid.
-READ_FACTOR, WRITE_FACTOR, _OUTPUT_FACTOR = 0.1, 1.25, 5.0
+_READ_FACTOR, _WRITE_FACTOR, _OUTPUT_FACTOR = 0.1, 1.25, 5.0
+_MOST_PARTS = 8
 _CAUSE_LABELS = {
     "prompt": "instructions and user messages",
     "replies": "earlier replies, read again",
@@ -120,6 +122,14 @@ def ranked(costs: Shares) -> list[Part]:
     return sorted(parts, key=lambda part: -part.cost_usd)
 
 
+def largest(parts: list[Part]) -> list[tuple[str, float]]:
+    """The label and cost of the first few of ranked parts, and of the rest together."""
+    costs = [(part.label, part.cost_usd) for part in parts[:_MOST_PARTS]]
+    if rest := parts[_MOST_PARTS:]:
+        costs.append((plural(len(rest), "other"), sum(part.cost_usd for part in rest)))
+    return costs
+
+
 def _added(span: Span, tools_since: list[Span], thread: _Thread) -> Added:
     values = span.attributes
     if values.keys() & {attr.INPUT_OFFSET, attr.INPUT_TOOLS, attr.INPUT_OTHER_BYTES}:
@@ -185,7 +195,7 @@ class _Bill:
         costs = [span.number(name) for name in (*names, attr.COST_FEES)]
         if not any(costs):
             output = span.number(attr.OUTPUT_TOKENS) * _OUTPUT_FACTOR
-            costs = [self.read * READ_FACTOR, self.written * WRITE_FACTOR, self.fresh, output, 0]
+            costs = [self.read * _READ_FACTOR, self.written * _WRITE_FACTOR, self.fresh, output, 0]
         scale = span.number(attr.COST) / sum(costs)
         *self.input_costs, self.output_cost, self.fees = (cost * scale for cost in costs)
 
@@ -238,7 +248,7 @@ def _follow(thread: _Thread, span: Span, added: Added, turn: Turn, read_rate: fl
             turn.cache_break = CacheBreak(cause, int(lost), _excess(bill, lost, read_rate))
     if bill.fresh == bill.tokens and not turn.cache_break:
         reusable = 0 if added.changed or conversation.compacted else min(repeated, bill.tokens)
-        saved = reusable * (1 - READ_FACTOR) - (bill.tokens - reusable) * (WRITE_FACTOR - 1)
+        saved = reusable * (1 - _READ_FACTOR) - (bill.tokens - reusable) * (_WRITE_FACTOR - 1)
         turn.cache_would_save_usd = saved * bill.rate(2)
     if bill.written:
         thread.cache_seconds = 3600 if span.count(attr.CACHE_WRITE_1H_TOKENS) else 300
@@ -248,7 +258,7 @@ def _follow(thread: _Thread, span: Span, added: Added, turn: Turn, read_rate: fl
 def _excess(bill: _Bill, lost: float, read_rate: float | None) -> float:
     rewritten = min(lost, bill.written)
     paid = rewritten * bill.rate(1) + (lost - rewritten) * bill.rate(2)
-    read_rate = read_rate or READ_FACTOR * (bill.rate(2) or bill.rate(1) / WRITE_FACTOR)
+    read_rate = read_rate or _READ_FACTOR * (bill.rate(2) or bill.rate(1) / _WRITE_FACTOR)
     return max(0.0, paid - lost * read_rate)
 
 

@@ -16,7 +16,6 @@ from spanbrake.console.main import CommandError
 from spanbrake.console.report import build_page
 from spanbrake.console.terminal import say, styled
 from spanbrake.console.text import Currency, inert
-from spanbrake_exporter import choose_destinations
 from spanbrake_exporter.settings import Settings, variable
 from spanbrake_exporter.store import Filters, Reader
 
@@ -51,9 +50,7 @@ def run(args: argparse.Namespace, reader: Reader) -> int:
     if args.live and not variable("ANTHROPIC_API_KEY"):
         raise CommandError("--live needs ANTHROPIC_API_KEY")
     reader.count()  # a store that cannot be used is reported before any money is spent
-    named = settings.destinations
-    chosen = choose_destinations(None, ours=True) if named is None else named
-    remote = [str(name) for name in chosen if name != "local"]
+    remote = options.remote_destinations(settings)
     filters = Filters(environment=_ENVIRONMENT, session=f"demo-{os.urandom(3).hex()}")
     say(_LIVE if args.live else _SCRIPTED)
     import anthropic  # takes a second or two, so after the first words

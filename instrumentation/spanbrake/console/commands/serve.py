@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 from spanbrake.console.main import CommandError
-from spanbrake.console.options import add_home, home_of
+from spanbrake.console.options import add_home, home_of, remote_destinations
 from spanbrake.console.terminal import say
 from spanbrake_exporter.settings import Settings, variable
 
@@ -102,13 +102,9 @@ def _token(host: str) -> str | None:
 
 
 def _destinations(settings: Settings, *, store: bool) -> list[str]:
-    from spanbrake_exporter import choose_destinations
-
     if settings.disabled:
         raise CommandError("SPANBRAKE_DISABLED is set, so every span would be thrown away")
-    chosen = settings.destinations
-    names = choose_destinations(None, ours=True) if chosen is None else chosen
-    names = [name for name in names if name != "local"] + ["local"] * store
+    names = remote_destinations(settings) + ["local"] * store
     if not names:
         raise CommandError("--no-store needs a destination, such as OTEL_EXPORTER_OTLP_ENDPOINT")
     return names

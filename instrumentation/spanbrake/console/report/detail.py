@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from spanbrake.console.analysis.cost import Part, Turn
+from spanbrake.console.analysis.cost import Part, Turn, largest
 from spanbrake.console.analysis.run import Explanation, Finding, notable_steps, turn_name
 from spanbrake.console.analysis.timing import TIME_LABELS
 from spanbrake.console.analysis.tree import Node, tone_of
@@ -21,7 +21,7 @@ from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.content import Scrubber, parse_structure
 from spanbrake_exporter.store import Run
 
-_MOST_STEPS, _MOST_BARS, _MOST_SERIES = 1500, 8, 5
+_MOST_STEPS, _MOST_SERIES = 1500, 5
 _LONGEST_VALUE, _SHORT_VALUE, _TEXT_PER_RUN = 20_000, 300, 1_000_000  # characters
 _FINDINGS = {
     "loop": ("bad", "Loop"),
@@ -82,11 +82,10 @@ def finding_row(finding: Finding) -> dict[str, Any]:
 
 def cost_bars(parts: list[Part], currency: Currency) -> list[list[Any]]:
     """Label, amount, share in words and share, for the largest parts and the rest together."""
-    costs = [(name(part.label), part.cost_usd) for part in parts[:_MOST_BARS]]
-    if rest := parts[_MOST_BARS:]:
-        costs.append((plural(len(rest), "other"), sum(part.cost_usd for part in rest)))
-    total = sum(cost for _, cost in costs)
-    return [_bar(label, currency.format(cost), cost / total) for label, cost in costs]
+    total = sum(part.cost_usd for part in parts)
+    return [
+        _bar(name(label), currency.format(cost), cost / total) for label, cost in largest(parts)
+    ]
 
 
 def _bar(label: str, amount: str, share: float) -> list[Any]:
