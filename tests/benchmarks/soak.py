@@ -3,7 +3,7 @@
     python tests/benchmarks/soak.py [--runs 100000] [--turns 5] [--json]
 
 It exits with 1 if a span is lost, or if memory, threads, open files or the store grow from the
-middle of the soak to its end. It reads /proc, so it needs Linux.
+first sixth of the soak to its end. It reads /proc, so it needs Linux.
 """
 
 import argparse
@@ -37,7 +37,7 @@ MODEL = "claude-sonnet-5-6"
 STORE_MB = 20
 SAMPLES = 12
 SESSIONS = 5000  # with budgets. Each new one is remembered on purpose, up to 100,000
-# By how much the end may exceed the middle.
+# By how much the end may exceed the beginning.
 SLACK = {"memory_mb": 0.05, "objects": 0.03, "threads": 0.5, "files": 0.5, "store_mb": 0.1}
 ABANDONED = "invoke_agent abandoned"  # a span that the application never ends
 RECOVERY = spanbrake.Recovery(first_delay=0)
@@ -189,7 +189,6 @@ def through_the_sdk(number, turns, client):
 MIX = {
     plain: 58,
     with_sub_agent: 10,
-    # Enough of these two to pass the limits on what is held open within the first third.
     events_never_closed: 10,
     scope_never_left: 13,
     crashing: 3,
@@ -197,6 +196,19 @@ MIX = {
     over_budget: 2,
     through_the_sdk: 2,
 }
+# Short runs that come first, and fill what is remembered on purpose: the sessions, the 4,096 open
+# runs that the exporter follows, and the 10,000 events that wait, three for each run.
+FILLING = {plain: SESSIONS, scope_never_left: 4100, events_never_closed: 3400}
+
+
+def schedule(runs, turns, small):
+    """The kind, number and turns of each run. Those that fill have numbers below zero."""
+    for step in range(max(FILLING.values())):
+        yield from ((kind, -3 * (step + 1), 1) for kind, count in FILLING.items() if step < count)
+    kinds = [kind for kind in MIX if not small or kind is not through_the_sdk]
+    weights = [MIX[kind] for kind in kinds]
+    for number in range(1, runs + 1):
+        yield random.choices(kinds, weights)[0], number, turns
 
 
 def sample(runs, home):
@@ -220,11 +232,11 @@ def sample(runs, home):
 
 def still_growing(samples):
     """The lowest of the last three counts, so that a passing backlog is not taken for a leak."""
-    middle, last = samples[SAMPLES // 2 - 2 : SAMPLES // 2], samples[-3:]
+    first, last = samples[:2], samples[-3:]
     return [
         name
         for name, slack in SLACK.items()
-        if min(each[name] for each in last) > (1 + slack) * max(each[name] for each in middle)
+        if min(each[name] for each in last) > (1 + slack) * max(each[name] for each in first)
     ]
 
 
@@ -243,18 +255,15 @@ def soak(runs, turns, home, small):
         tracer_provider=provider, destinations=destinations, home=home, capture="failures"
     )
     client = anthropic.Anthropic(base_url=model_url, api_key="dummy")
-    kinds = [kind for kind in MIX if not small or kind is not through_the_sdk]
-    weights = [MIX[kind] for kind in kinds]
     samples, errors = [], collections.Counter()
-    for number in range(1, runs + 1):
-        (kind,) = random.choices(kinds, weights)
+    for done, (kind, number, length) in enumerate(schedule(runs, turns, small), 1):
         try:
-            contextvars.Context().run(kind, number, turns, client)
+            contextvars.Context().run(kind, number, length, client)
         except Exception as error:
             errors[type(error).__name__] += 1
-        if small and number % 1000 == 0:
+        if small and done % 1000 == 0:
             spanbrake.flush(0.2)  # so that the backlog does not depend on the machine's load
-        if number % (runs // SAMPLES) == 0:
+        if number > 0 and number % (runs // SAMPLES) == 0:
             samples.append(sample(number, home))
             print(samples[-1], file=sys.stderr, flush=True)
     pipe.send("over")
