@@ -2,8 +2,8 @@
 
     python tests/benchmarks/soak.py [--runs 100000] [--turns 5] [--json]
 
-It exits with 1 if a span is lost, or if memory, threads, open files or the store grow from the
-first sixth of the soak to its end. It reads /proc, so it needs Linux.
+It exits with 1 if a span is lost, if memory, threads, open files or the store grow from the first
+sixth of the soak to its end, or if memory is not flat in between. It reads /proc: Linux only.
 """
 
 import argparse
@@ -39,6 +39,7 @@ SAMPLES = 12
 SESSIONS = 5000  # with budgets. Each new one is remembered on purpose, up to 100,000
 # By how much the end may exceed the beginning.
 SLACK = {"memory_mb": 0.05, "objects": 0.03, "threads": 0.5, "files": 0.5, "store_mb": 0.1}
+MOST_SPREAD = 0.1  # by how much the highest sample of memory may exceed the lowest
 ABANDONED = "invoke_agent abandoned"  # a span that the application never ends
 RECOVERY = spanbrake.Recovery(first_delay=0)
 
@@ -272,6 +273,7 @@ def soak(runs, turns, home, small):
     pipe.send("sent")
     received, checksum, interrupted, arrivals, outages = pipe.recv()
     world.join()
+    memory = [each["memory_mb"] for each in samples]
     return {
         "spans": ledger.count,
         "lost": ledger.count - received,
@@ -282,6 +284,7 @@ def soak(runs, turns, home, small):
         "outages": outages,
         "raised": dict(errors),
         "still_growing": still_growing(samples),
+        "memory_spread": round(max(memory) / min(memory) - 1, 3),
         "samples": samples,
     }
 
@@ -309,7 +312,8 @@ def main():
         for row in (samples[0], ["---:"] * len(samples[0]), *(each.values() for each in samples)):
             print("|", " | ".join(map(str, row)), "|")
         print(*(f"{name}: {value}" for name, value in result.items()), sep="\n")
-    return bool(result["still_growing"] or not result["same_ids"])
+    is_level = not result["still_growing"] and result["memory_spread"] <= MOST_SPREAD
+    return not (is_level and result["same_ids"])
 
 
 if __name__ == "__main__":
