@@ -14,13 +14,13 @@ SOAK = Path(__file__).parent / "benchmarks" / "soak.py"
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_and_threads_level_off_over_many_runs_of_which_some_never_close():
-    command = [sys.executable, SOAK, "--runs", "50000", "--turns", "1", "--small", "--json"]
+    command = [sys.executable, SOAK, "--runs", "100000", "--turns", "1", "--small", "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
 
     assert done.stdout, done.stderr
     result = json.loads(done.stdout)
     assert result["still_growing"] == [], done.stderr
     assert (result["lost"], result["same_ids"]) == (0, True)
-    assert result["spans"] > 140_000
+    assert result["spans"] > 200_000
     assert result["scopes_never_left"] > 10_000
     assert "could not" not in done.stderr
