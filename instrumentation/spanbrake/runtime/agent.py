@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
@@ -12,10 +13,10 @@ from spanbrake.guard.failures import FailureRecord
 from spanbrake.guard.loops import LoopDetector
 from spanbrake.guard.policy import Gate
 from spanbrake.guard.recovery import Recovery, RecoveryPolicy
-from spanbrake.runtime import place, state
+from spanbrake.runtime import place, state, suspended
 from spanbrake.runtime.attempt import is_async
 from spanbrake.runtime.checks import require, require_callback, require_name
-from spanbrake.runtime.current import current_run
+from spanbrake.runtime.current import current_run, reenter
 from spanbrake.runtime.execute import Tools, aexecute, execute
 from spanbrake.runtime.generators import is_generator_function, wrap_generator
 from spanbrake.runtime.lifetime import Identity, Lifetime
@@ -103,7 +104,7 @@ class Agent:
     _identity: Identity
     _limits: Limits | None
     _own_rules: dict[str, Any]
-    _open: tuple[Lifetime, place.Tokens] | None = None
+    _open: tuple[Lifetime, place.Tokens, suspended.Hold | None] | None = None
 
     def lifetime(self, parent: RunState | None) -> Lifetime:
         """A new run under ``parent``, for a framework that tells of its start and end by hooks."""
@@ -126,7 +127,9 @@ class Agent:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         assert self._open is not None
-        (lifetime, tokens), self._open = self._open, None
+        (lifetime, tokens, hold), self._open = self._open, None
+        if hold is not None:
+            hold.release()
         if not place.leave(tokens):
             lifetime.run.way_out = lifetime.outside
         lifetime.end(error)
@@ -156,7 +159,10 @@ class Agent:
         return self.lifetime(current_run())
 
     def _enter(self, lifetime: Lifetime, inside: place.Place) -> Run:
-        self._open = (lifetime, place.enter(inside))
+        hold = None
+        if generator := suspended.generator_of(sys._getframe(2)):
+            hold = suspended.Hold(generator, functools.partial(reenter, lifetime.run, inside))
+        self._open = (lifetime, place.enter(inside), hold)
         return Run(lifetime.run)
 
 

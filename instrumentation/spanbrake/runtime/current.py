@@ -7,10 +7,11 @@ from typing import cast
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
-from spanbrake.runtime import state
+from spanbrake.runtime import place, state
 from spanbrake.runtime.exchange import Request
 from spanbrake.runtime.run import Rules, RunState
 from spanbrake.runtime.session import current_session
+from spanbrake.runtime.suspended import restore_scopes
 from spanbrake.tracing.scope import current_scope
 
 _AMBIENT_RULES = Rules(observe=True)
@@ -27,6 +28,17 @@ def is_watching() -> bool:
 
 def current_run() -> RunState | None:
     """The enclosing agent's run, if there is one."""
+    restore_scopes()
+    return _run_in_context()
+
+
+def reenter(run: RunState, inside: place.Place) -> None:
+    """Go into a run again, if this context is where the run began."""
+    if _run_in_context() is run.parent and place.current_call.get() is inside[1]:
+        place.enter(inside)
+
+
+def _run_in_context() -> RunState | None:
     run = cast("RunState | None", current_scope.get())
     while run is not None and run.way_out is not None:
         # Another task closed the generator that held this run open, so it was never left here.

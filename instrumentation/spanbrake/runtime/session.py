@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import OrderedDict
 from contextlib import suppress
 from contextvars import ContextVar, Token
+from types import FrameType
 from typing import Any, Self
 
 from spanbrake.guard.budget import Ledger, Limits
-from spanbrake.runtime import hooks
+from spanbrake.runtime import hooks, suspended
 from spanbrake.runtime.checks import require_name
 from spanbrake.runtime.forks import hold_across_forks
 from spanbrake.tracing.scope import session_labels
@@ -32,6 +34,14 @@ class Session:
         self.id, self.labels, self.ledger = id, labels, ledger
         self.outer = current_session()
         self.is_left_behind = False
+        self.hold: suspended.Hold | None = None
+
+    def enter(self) -> tuple[Token[Any], Token[Any]]:
+        return _current.set(self), session_labels.set(self.labels)
+
+    def reenter(self) -> None:
+        if current_session() is self.outer:
+            self.enter()
 
 
 class SessionScope:
@@ -46,26 +56,44 @@ class SessionScope:
         self._stays: dict[Session, tuple[Token[Any], Token[Any]]] = {}
 
     def __enter__(self) -> Self:
-        stay = Session(self.id, self._labels, _ledger_of(self.id, self._limits))
-        self._stays[stay] = _current.set(stay), session_labels.set(self._labels)
-        return self
+        return self._enter(sys._getframe(1))
+
+    async def __aenter__(self) -> Self:
+        return self._enter(sys._getframe(1))
 
     def __exit__(self, *_: object) -> None:
+        self._leave(sys._getframe(1))
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leave(sys._getframe(1))
+
+    def _enter(self, caller: FrameType) -> Self:
+        suspended.restore_scopes()
+        stay = Session(self.id, self._labels, _ledger_of(self.id, self._limits))
+        self._stays[stay] = stay.enter()
+        if generator := suspended.generator_of(caller):
+            stay.hold = suspended.Hold(generator, stay.reenter)
+        return self
+
+    def _leave(self, caller: FrameType) -> None:
         stays = self._stays.copy()
         for stay, (session_token, labels_token) in reversed(stays.items()):
             with suppress(ValueError, RuntimeError):  # another task's or thread's
                 _current.reset(session_token)
                 session_labels.reset(labels_token)
-                del self._stays[stay]
-                return
-        if len(stays) == 1:  # another task is closing the generator that entered
-            self._stays.popitem()[0].is_left_behind = True
+                return self._forget(stay)
+        # The generator that entered has gone on in another context, or is closed from one.
+        generator = suspended.generator_of(caller)
+        for stay in reversed(stays):
+            if len(stays) == 1 or (stay.hold and stay.hold.generator is generator):
+                stay.is_left_behind = True
+                return self._forget(stay)
+        return None
 
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+    def _forget(self, stay: Session) -> None:
+        del self._stays[stay]
+        if stay.hold is not None:
+            stay.hold.release()
 
 
 def current_session() -> Session | None:
