@@ -110,6 +110,7 @@ def test_it_shows_what_would_be_warned_stopped_and_saved(replay):
         lambda messages: json.dumps({"model": "m", "messages": messages}),
         lambda messages: json.dumps([messages]),
         lambda messages: lines(*messages),
+        lambda messages: json.dumps([{**one, "role": one["role"].title()} for one in messages]),
         lambda messages: "\ufeff\r\n" + json.dumps(messages, indent=2).replace("\n", "\r\n"),
         lambda messages: "\n".join(json.dumps(message, indent=1) for message in messages),
     ],

@@ -35,8 +35,8 @@ def from_messages(messages: object, run_id: str) -> Run:
     run = Run(run_id)
     waiting: dict[str, tuple[int, dict[str, Any]]] = {}  # each tool_use, and its place in the run
     for number, message in enumerate(messages, 1):
-        blocks = _blocks(message, number)
-        if message["role"] == "assistant":
+        role, blocks = _role(message, number), _blocks(message, number)
+        if role == "assistant":
             uses = [block for block in blocks if block.get("type") == "tool_use"]
             text = "".join(str(block["text"]) for block in blocks if "text" in block)
             run.events.append(ModelCall(reply=None if uses or not text else text))
@@ -45,7 +45,7 @@ def from_messages(messages: object, run_id: str) -> Run:
                     raise ValueError(f'message {number} has a tool_use block with no "name"')
                 waiting[str(use.get("id"))] = len(run.events), use
                 run.events.append(ToolCall(use["name"], comparable=False))
-        elif message["role"] == "user":
+        elif role == "user":
             results = [block for block in blocks if block.get("type") == "tool_result"]
             if not results:
                 run.events.append(HumanMessage())
@@ -62,16 +62,18 @@ def from_messages(messages: object, run_id: str) -> Run:
     return run
 
 
-def _blocks(message: object, number: int) -> list[dict[str, Any]]:
-    if (
-        not isinstance(message, dict)
-        or message.get("role") not in ("user", "assistant", "system")
-        or message.get("tool_calls")
-    ):
-        raise ValueError(
-            f"message {number} is not in Anthropic's format: a user or assistant role, with tool "
-            "calls as content blocks"
-        )
+def _role(message: object, number: int) -> str:
+    if isinstance(message, dict) and not message.get("tool_calls"):
+        role = str(message.get("role")).strip().lower()
+        if role in ("user", "assistant", "system"):
+            return role
+    raise ValueError(
+        f"message {number} is not in Anthropic's format: a user or assistant role, with tool "
+        "calls as content blocks"
+    )
+
+
+def _blocks(message: dict[str, Any], number: int) -> list[dict[str, Any]]:
     content = message.get("content")
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
