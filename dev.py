@@ -3,7 +3,7 @@
 python3 dev.py demo [OPTIONS]   the demo
 python3 dev.py test [OPTIONS]   the tests; options go to pytest
 python3 dev.py lint             ruff, mypy and the import rules
-python3 dev.py pin              write constraints.txt anew
+python3 dev.py pin              pin the latest releases in constraints.txt
 """
 
 import os
@@ -35,7 +35,7 @@ def find_uv() -> str:
 def install(*groups: str) -> None:
     uv = find_uv()
     if not ENVIRONMENT.exists():
-        run(uv, "venv", "--quiet", "--python", sys.executable, ENVIRONMENT)
+        run(uv, "venv", "--quiet", ENVIRONMENT)  # on the Python of .python-version
     project = f".[{','.join(EXTRAS)}]" if groups else "."
     options = ["--python", ENVIRONMENT, "--constraints", "constraints.txt", "--editable", project]
     run(uv, "pip", "install", "--quiet", *options, *(f"--group={group}" for group in groups))
@@ -58,13 +58,12 @@ def main(task: str = "", *options: str) -> None:
     elif task == "pin":
         sources = ["pyproject.toml", "--group=test", "--group=lint"]
         sources += [f"--extra={extra}" for extra in EXTRAS]
-        plain = ["--quiet", "--universal", "--no-header", "--no-annotate", "--python-version=3.11"]
-        run(find_uv(), "pip", "compile", *sources, *plain, "--output-file=constraints.txt")
+        plain = ["--quiet", "--universal", "--no-header", "--no-annotate", "--python-version=3.13"]
+        output = ["--upgrade", "--output-file=constraints.txt"]
+        run(find_uv(), "pip", "compile", *sources, *plain, *output)
     else:
         sys.exit(__doc__)
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("spanbrake needs Python 3.11 or later.")
     main(*sys.argv[1:])

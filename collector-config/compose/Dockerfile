@@ -1,7 +1,7 @@
 # Build from the root of the repository:
 #   docker build -f collector-config/compose/Dockerfile --target spanbrake -t spanbrake:0.1.0 .
 
-FROM python:3.13-slim AS build
+FROM python:3.14-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY exporter exporter
@@ -16,7 +16,7 @@ COPY collector-config /etc/spanbrake
 COPY --from=build --chown=10001:10001 /empty /var/lib/otelcol
 USER 10001:10001
 
-FROM python:3.13-slim AS spanbrake
+FROM python:3.14-slim AS spanbrake
 COPY --from=build /opt/spanbrake /opt/spanbrake
 COPY --from=build --chown=10001:10001 /empty /var/lib/spanbrake
 ENV PATH=/opt/spanbrake/bin:$PATH SPANBRAKE_HOME=/var/lib/spanbrake

@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from spanbrake_exporter._batches import Batch
 from spanbrake_exporter.faults import warn_once
 from spanbrake_exporter.spool import Lease, Route, Spool, SpoolError
 
-_T = TypeVar("_T")
 _MOST_BYTES_IN_MEMORY = 64_000_000
 _REST_SECONDS = 2.0  # a disk that has failed is left alone for this long
 
@@ -37,7 +35,7 @@ class Backlog:
         self._has_warned = False
         self._lock = threading.RLock()
 
-    def on_disk(self, action: Callable[[], _T]) -> _T | None:
+    def on_disk[T](self, action: Callable[[], T]) -> T | None:
         """The result of ``action``, or None if the disk is not to be had."""
         if time.monotonic() < self._resting_until:
             return None

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
     from spanbrake_exporter._worker import Worker
 
-_T = TypeVar("_T")
 MOST_QUEUED = 131_072
 CHUNK = 512  # spans encoded at a time; a queue this long wakes the worker early
 _MOST_OPEN_RUNS = 4096
@@ -78,9 +77,9 @@ class Intake:
         _make_room(self.attached, _MOST_ATTACHED + len(self.ended))
         self.attached.setdefault(span_id, {}).update(attributes)
 
-    def ask(self, job: "Callable[[Worker], _T]", deadline: float) -> _T | None:
+    def ask[T](self, job: "Callable[[Worker], T]", deadline: float) -> T | None:
         """The result of ``job`` on the worker's thread, or None if the deadline comes first."""
-        results: SimpleQueue[_T | None] = SimpleQueue()
+        results: SimpleQueue[T | None] = SimpleQueue()
 
         def run(worker: "Worker") -> None:
             result = None

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
     from opentelemetry.sdk.trace import ReadableSpan
 
-Attributes = dict[str, Any]
+type Attributes = dict[str, Any]
 
 ERROR = 2  # the status code
 _LOCAL_PARENT = 0x100  # OTLP span flags

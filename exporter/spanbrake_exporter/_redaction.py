@@ -13,7 +13,7 @@ from functools import cache, lru_cache
 
 REDACTED = "[redacted]"
 
-Finding = tuple[int, int, str]  # start, end, replacement
+type Finding = tuple[int, int, str]  # start, end, replacement
 
 # A secret that begins before a cut is seen whole if it ends within this many characters of it.
 _MARGIN = 4096

@@ -5,7 +5,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from spanbrake_exporter import _langfuse_sdk
@@ -15,7 +15,6 @@ from spanbrake_exporter.settings import one_of, positive, variable
 if TYPE_CHECKING:
     from spanbrake_exporter._transports import Transport
 
-_T = TypeVar("_T")
 _LANGFUSE_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 
 
@@ -70,7 +69,7 @@ class Otlp(Destination):
         max_request_bytes: int = 1_000_000,
         name: str = "otlp",
     ) -> None:
-        def option(label: str, given: object, parse: Callable[..., _T], default: _T) -> _T:
+        def option[T](label: str, given: object, parse: Callable[..., T], default: T) -> T:
             if given is not None:
                 return _argument(label, given, parse)
             return default if endpoint is not None else _otlp_option(label, parse, default)
@@ -204,7 +203,7 @@ def _otlp_variable(label: str) -> tuple[str, str | None]:
     return name, variable(name)
 
 
-def _otlp_option(label: str, parse: Callable[..., _T], default: _T) -> _T:
+def _otlp_option[T](label: str, parse: Callable[..., T], default: T) -> T:
     name, text = _otlp_variable(label)
     try:
         return default if text is None else parse(text)
@@ -225,7 +224,7 @@ def _otlp_endpoint(is_grpc: bool) -> tuple[str, str]:
     return name, text
 
 
-def _argument(label: str, given: object, parse: Callable[..., _T]) -> _T:
+def _argument[T](label: str, given: object, parse: Callable[..., T]) -> T:
     try:
         return parse(given)
     except ValueError as error:

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from spanbrake_exporter.faults import warn_once
 
-Capture = Literal["off", "failures", "all"]
+type Capture = Literal["off", "failures", "all"]
 
 DESTINATION_NAMES = ("langfuse", "otlp", "local")
 SPOOL_FILE = "spool.db"

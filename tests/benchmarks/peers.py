@@ -8,7 +8,7 @@ from functools import wraps
 
 SHARED_PINS = (
     "anthropic==2.25.0",
-    "httpx2==2.18.4",
+    "httpx2==2.18.5",
     "opentelemetry-sdk==1.46.2",
     "protobuf==7.37.1",
     "pydantic==2.14.4",
@@ -181,7 +181,7 @@ class OtelGenAi(StockPipeline):
 
 
 class OpenLlmetry(StockPipeline):
-    requirements = ("opentelemetry-instrumentation-anthropic==0.62.4", STOCK_EXPORTER)
+    requirements = ("opentelemetry-instrumentation-anthropic==0.64.2", STOCK_EXPORTER)
 
     def __init__(self, settings):
         os.environ["TRACELOOP_TRACE_CONTENT"] = str(settings.content).lower()
@@ -195,7 +195,7 @@ class OpenLlmetry(StockPipeline):
 class OpenInference(StockPipeline):
     requirements = (
         "openinference-instrumentation-anthropic==3.1.0",
-        "openinference-instrumentation==0.1.86",
+        "openinference-instrumentation==0.1.87",
         STOCK_EXPORTER,
     )
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import sys
 import weakref
 from dataclasses import dataclass
 
@@ -184,6 +185,20 @@ def test_tools_do_not_outlive_their_request():
     shop = handle()
     gc.collect()
     assert shop() is None
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+@pytest.mark.parametrize("decorate", [spanbrake.tool, lambda function: function])
+def test_a_tool_may_be_annotated_with_a_name_that_is_not_there(decorate):
+    @decorate
+    def look_up(order: int, db: Database = None) -> Receipt:  # noqa: F821
+        return f"order {order}"
+
+    with spanbrake.agent("clerk") as run:
+        good, bad = run.execute([use("look_up", order=1), use("look_up", "toolu_2")], [look_up])
+    assert (good["content"], good.get("is_error")) == ("order 1", None)
+    assert bad["is_error"]
+    assert "order" in bad["content"]
 
 
 def test_a_coroutine_that_nobody_awaits_is_no_success():

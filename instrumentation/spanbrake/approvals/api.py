@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from spanbrake.approvals.channels import Channel
 from spanbrake.approvals.records import (
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from spanbrake.approvals.store import Store
 
-Home: TypeAlias = str | os.PathLike[str] | None
+type Home = str | os.PathLike[str] | None
 
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 _GRACE = 15.0  # how long after the timeout a store that hangs may hold a run

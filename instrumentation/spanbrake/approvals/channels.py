@@ -10,14 +10,14 @@ import json
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import urlsplit
 
 from spanbrake.approvals.records import Request
 from spanbrake.approvals.wording import facts, standing, title
 from spanbrake_exporter.faults import logger
 
-Channel: TypeAlias = Callable[[Request], object]
+type Channel = Callable[[Request], object]
 
 _WEBHOOK_FORMAT = 1
 _WEBHOOK_TIMEOUT = 10.0

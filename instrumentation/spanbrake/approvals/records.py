@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal
 
 from spanbrake_exporter.faults import logger
 
-Kind: TypeAlias = Literal["approval", "escalation"]
-State: TypeAlias = Literal["pending", "decided", "timeout", "channel_failed"]
-Reason: TypeAlias = Literal[
+type Kind = Literal["approval", "escalation"]
+type State = Literal["pending", "decided", "timeout", "channel_failed"]
+type Reason = Literal[
     "decided",
     "timeout",
     "no_channel",

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from spanbrake.console.text import inert
 
-Cell = str | Text
+type Cell = str | Text
 
 
 def styled(text: object, style: str = "") -> Text:

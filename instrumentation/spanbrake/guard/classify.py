@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC
 from functools import lru_cache
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 TRANSIENT: Final = "transient"
 SCHEMA: Final = "schema"
 PERMANENT: Final = "permanent"
 UNKNOWN: Final = "unknown"
 
-Rule: TypeAlias = Callable[[BaseException], str | None]
+type Rule = Callable[[BaseException], str | None]
 
 # A group takes the class of its least hopeful member: a retry would run all of them again.
 _BY_HOPE = (PERMANENT, UNKNOWN, SCHEMA, TRANSIENT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,4 +28,4 @@ def deny(message: str = "") -> Ruling:
     return Ruling("deny", message)
 
 
-Gate: TypeAlias = Callable[[str, Mapping[str, Any]], Ruling | Awaitable[Ruling]]
+type Gate = Callable[[str, Mapping[str, Any]], Ruling | Awaitable[Ruling]]

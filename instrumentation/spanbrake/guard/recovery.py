@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import SystemRandom
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from spanbrake.guard.budget import is_amount
 
@@ -31,7 +31,7 @@ class Setback:
     error: BaseException | None = field(default=None, repr=False)
 
 
-Action: TypeAlias = Literal["retry", "correct", "fallback", "escalate", "give_up"]
+type Action = Literal["retry", "correct", "fallback", "escalate", "give_up"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +41,13 @@ class Remedy:
     """Seconds to wait before a retry."""
 
     def __post_init__(self) -> None:
-        if self.action not in get_args(Action) or not is_amount(self.delay):
-            raise ValueError(f"a remedy is one of {get_args(Action)} and a delay of zero or more")
+        if self.action not in get_args(Action.__value__) or not is_amount(self.delay):
+            raise ValueError(
+                f"a remedy is one of {get_args(Action.__value__)} and a delay of zero or more"
+            )
 
 
-RecoveryPolicy: TypeAlias = Callable[[Setback], Remedy]
+type RecoveryPolicy = Callable[[Setback], Remedy]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

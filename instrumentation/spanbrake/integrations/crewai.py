@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from spanbrake.guard.failures import Stopped
 from spanbrake.integrations.framework import AgentOptions, Guard, Invocation, supported
@@ -41,10 +41,8 @@ with supported("crewai"):
 
 __all__ = ["guard"]
 
-C = TypeVar("C", bound=Crew | Agent)
 
-
-def guard(crew: C, /, **options: Unpack[AgentOptions]) -> C:
+def guard[C: Crew | Agent](crew: C, /, **options: Unpack[AgentOptions]) -> C:
     """Make each kickoff of this crew or agent a guarded run, and return it.
 
     The options are those of ``spanbrake.agent``.

@@ -6,11 +6,9 @@ The object gets a subclass of its class, so it keeps its type, and so do its cop
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from spanbrake.integrations.framework import Guard
-
-T = TypeVar("T")
 
 _KEY = "_spanbrake_guard"
 
@@ -25,7 +23,7 @@ class _Shared:
         return self
 
 
-def graft(target: T, methods: type, guard: Guard | None = None) -> T:
+def graft[T](target: T, methods: type, guard: Guard | None = None) -> T:
     """Put ``methods`` ahead of the target's own. They reach those through ``super()``."""
     if not isinstance(target, methods):
         base: Any = type(target)
@@ -34,7 +32,7 @@ def graft(target: T, methods: type, guard: Guard | None = None) -> T:
     return target if guard is None else give_guard(target, guard)
 
 
-def give_guard(target: T, guard: Guard) -> T:
+def give_guard[T](target: T, guard: Guard) -> T:
     vars(target)[_KEY] = _Shared(guard)
     return target
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import wrapt
 
@@ -33,10 +33,8 @@ with supported("llama_index"):
 
 __all__ = ["guard"]
 
-A = TypeVar("A", bound=BaseWorkflowAgent | AgentWorkflow)
 
-
-def guard(agent: A, /, **options: Unpack[AgentOptions]) -> A:
+def guard[A: BaseWorkflowAgent | AgentWorkflow](agent: A, /, **options: Unpack[AgentOptions]) -> A:
     """Make each ``run`` of this agent or ``AgentWorkflow`` a guarded run, and return it.
 
     The options are those of ``spanbrake.agent``.

@@ -13,7 +13,7 @@ from spanbrake.runtime.current import is_watching
 from spanbrake.runtime.steps import Steps, adrive, drive
 
 # A hook is a generator of steps. It gets the original method, and whether that is async.
-Hook = Callable[..., Steps[Any]]
+type Hook = Callable[..., Steps[Any]]
 
 
 def find(module: str, *names: str) -> list[type]:

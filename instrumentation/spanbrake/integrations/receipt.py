@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
+from typing import Any
 
 import orjson
 
@@ -14,8 +14,8 @@ from spanbrake.runtime.model_call import ModelCall
 from spanbrake_exporter.faults import report_fault
 
 # The type, code and text of an error that came inside a reply.
-Problem: TypeAlias = tuple[str, str, str]
-Ending: TypeAlias = tuple[Reply, Problem | None]
+type Problem = tuple[str, str, str]
+type Ending = tuple[Reply, Problem | None]
 
 INCOMPLETE_STREAM = ("transient", "incomplete_stream", "The stream ended before its last event.")
 

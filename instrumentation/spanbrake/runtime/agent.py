@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from spanbrake.guard.budget import Limits
 from spanbrake.guard.failures import FailureRecord
@@ -26,7 +26,6 @@ from spanbrake.runtime.steps import adrive, drive
 if TYPE_CHECKING:
     from spanbrake.approvals import Approvals
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULT_RULES = Rules(recovery=Recovery())
 
@@ -137,7 +136,7 @@ class Agent:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.__exit__(None, error, None)
 
-    def __call__(self, function: F) -> F:
+    def __call__[F: Callable[..., Any]](self, function: F) -> F:
         if is_generator_function(function):
             return cast(F, wrap_generator(function, lambda *_: self.lifetime(current_run())))
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, get_type_hints
 from weakref import WeakKeyDictionary
 
 from spanbrake.runtime.attempt import is_async
 
-Validator: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+type Validator = Callable[[dict[str, Any]], dict[str, Any]]
 
 # By function, and then by how much of it is bound. Weakly, since a tool is often a closure or a
 # method that holds one request's objects.
@@ -66,13 +67,22 @@ def fits(tool: Any, arguments: Mapping[str, Any]) -> bool:
     return True
 
 
+def signature_of(tool: Any) -> inspect.Signature:
+    """It may be annotated with names that only a type checker knows, or that come later."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(tool, annotation_format=Format.FORWARDREF)
+    return inspect.signature(tool)
+
+
 def _validator_of(tool: Any) -> Validator:
     function, count, names = _unbound(tool)
     if not inspect.isfunction(function):
         return copy.deepcopy
     known = _validators.setdefault(function, {})
     if (count, names) not in known:
-        whole = inspect.signature(tool)
+        whole = signature_of(tool)
         free = whole.replace(
             parameters=[p for p in whole.parameters.values() if p.name not in names]
         )
@@ -104,23 +114,27 @@ def _hints_of(function: Any) -> dict[str, Any]:
 def _validator(
     name: str, signature: inspect.Signature, hints: dict[str, Any], bound: frozenset[str]
 ) -> Validator:
-    """It never sees the function: pydantic keeps this frame's locals, and so would keep that."""
+    """It holds nothing of the function, or its entry in `_validators` would never go."""
     import pydantic
 
     def collect(*_: Any, **arguments: Any) -> dict[str, Any]:
         return arguments
 
-    def bind(**arguments: Any) -> dict[str, Any]:
+    def bind(arguments: dict[str, Any]) -> dict[str, Any]:
         signature.bind(**arguments)
         return arguments
 
-    check: Callable[..., dict[str, Any]] = bind
+    check: Validator = bind
     bare = [p.replace(annotation=hints.get(p.name, p.empty)) for p in signature.parameters.values()]
-    signature = signature.replace(parameters=bare)
+    signature = inspect.Signature(bare)
     collect.__signature__ = signature  # type: ignore[attr-defined]
     collect.__annotations__ = hints
     with suppress(Exception):  # a type that pydantic cannot check
-        check = pydantic.validate_call(config={"arbitrary_types_allowed": True})(collect)
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+        adapter = pydantic.TypeAdapter[Any](collect, config=config)  # type: ignore[arg-type]
+        adapter.rebuild()  # raises if a type is not fully defined
+        # Not the adapter or `validate_call`: they keep this frame, and with it all its callers'.
+        check = adapter.validator.validate_python
 
     def validate(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -128,7 +142,7 @@ def _validator(
             if bound and (taken := bound.intersection(arguments)):
                 raise TypeError(f"unexpected {', '.join(sorted(taken))}")
             # A copy, since the originals are part of the caller's history.
-            return check(**copy.deepcopy(arguments))
+            return check(copy.deepcopy(arguments))
         except pydantic.ValidationError as error:
             problems = "; ".join(
                 f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 from spanbrake.runtime.attempt import is_async
-
-T = TypeVar("T")
 
 
 def require(name: str, value: object, what: str, *, has: str) -> None:
@@ -23,7 +20,7 @@ def require_callback(name: str, value: object, what: str = "a function") -> None
         raise TypeError(f"{name} cannot be async. Have a plain function start a task.")
 
 
-def require_each(name: str, values: Iterable[T], what: str, *, has: str) -> tuple[T, ...]:
+def require_each[T](name: str, values: Iterable[T], what: str, *, has: str) -> tuple[T, ...]:
     if isinstance(values, Iterable) and not isinstance(values, str):
         items = tuple(values)
         if all(hasattr(item, has) for item in items):

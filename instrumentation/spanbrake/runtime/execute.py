@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from spanbrake.guard.failures import Stopped, describe_error
 from spanbrake.runtime import place
@@ -21,8 +21,8 @@ from spanbrake.runtime.tool_options import PLAIN, options_of
 from spanbrake.tracing.marks import BAD_ENDINGS
 from spanbrake_exporter.content import to_text, valid_text
 
-Tools: TypeAlias = Iterable[Any] | Mapping[str, Any]
-Block: TypeAlias = dict[str, Any]
+type Tools = Iterable[Any] | Mapping[str, Any]
+type Block = dict[str, Any]
 
 _CUT_OFF = (
     "This call was not run, because the reply ended early and its input may be incomplete. "

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
@@ -18,13 +18,11 @@ from spanbrake.tracing.scope import Scope, current_scope
 if TYPE_CHECKING:
     from spanbrake.runtime.tool_call import ToolCall
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
 current_call: ContextVar[ToolCall | None] = ContextVar("spanbrake.call", default=None)
 
-Place: TypeAlias = "tuple[Scope | None, ToolCall | None, Context]"
-Tokens: TypeAlias = tuple[Any, Any, Any]
+type Place = tuple[Scope | None, ToolCall | None, Context]
+type Tokens = tuple[Any, Any, Any]
 
 
 def here() -> Place:
@@ -47,7 +45,7 @@ def leave(tokens: Tokens) -> bool:
     return True
 
 
-def propagate(function: Callable[P, R]) -> Callable[P, R]:
+def propagate[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Carry the present session, run and span to wherever ``function`` is called later.
 
     Threads do not inherit them: ``pool.submit(spanbrake.propagate(search), query)``.

@@ -9,14 +9,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-Wait: TypeAlias = tuple[Callable[[], Any], Callable[[], Awaitable[Any]]]
-Steps: TypeAlias = Generator[Wait, Any, T]
+type Wait = tuple[Callable[[], Any], Callable[[], Awaitable[Any]]]
+type Steps[T] = Generator[Wait, Any, T]
 
 
-def drive(steps: Steps[T]) -> T:
+def drive[T](steps: Steps[T]) -> T:
     resume: Callable[[Any], Wait] = steps.send
     value: Any = None
     while True:
@@ -32,7 +31,7 @@ def drive(steps: Steps[T]) -> T:
             resume, value = steps.throw, error
 
 
-async def adrive(steps: Steps[T]) -> T:
+async def adrive[T](steps: Steps[T]) -> T:
     resume: Callable[[Any], Wait] = steps.send
     value: Any = None
     while True:

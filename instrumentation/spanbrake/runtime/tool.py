@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from spanbrake.guard.budget import is_amount
 from spanbrake.guard.failures import Stopped
 from spanbrake.runtime import place, warnings
+from spanbrake.runtime.arguments import signature_of
 from spanbrake.runtime.attempt import is_async
 from spanbrake.runtime.checks import require, require_each, require_name
 from spanbrake.runtime.current import run_for_call
@@ -18,17 +18,15 @@ from spanbrake.runtime.steps import Steps, adrive, drive
 from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import ATTRIBUTE, PLAIN, ToolOptions
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _MOST_ITEMS_KEPT = 1000  # of a generator's, as its result
 
 
 @overload
-def tool(function: F, /) -> F: ...
+def tool[F: Callable[..., Any]](function: F, /) -> F: ...
 
 
 @overload
-def tool(
+def tool[F: Callable[..., Any]](
     *,
     name: str | None = None,
     idempotent: bool = False,
@@ -79,7 +77,7 @@ def tool(
 class _Tool:
     def __init__(self, function: Callable[..., Any], options: ToolOptions) -> None:
         self._function, self._options = function, options
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
         self._names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._skips_self = self._names[:1] in (["self"], ["cls"])
         if not isinstance(options.approval, bool):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal
 
 import orjson
 from opentelemetry import trace
@@ -16,8 +16,8 @@ from opentelemetry import trace
 from spanbrake.tracing.usage import Usage
 from spanbrake_exporter import attributes as attr
 
-Kind: TypeAlias = Literal["model", "tool", "agent"]
-Attributes: TypeAlias = Mapping[str, Any]
+type Kind = Literal["model", "tool", "agent"]
+type Attributes = Mapping[str, Any]
 
 OPERATIONS: Final[Mapping[Kind, str]] = {
     "model": "chat",

@@ -10,7 +10,7 @@ from spanbrake.guard.loops import Verdict
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.content import Scrubber
 
-Marks = dict[str, Any]
+type Marks = dict[str, Any]
 
 _SEVERITY = {"allow": 0, "warn": 1, "stop": 2}
 

@@ -18,7 +18,7 @@ _CALL_SECONDS = [0.01 * 2**power for power in range(14)]
 _RUN_SECONDS = [0.1 * 2**power for power in range(13)]
 _TOKENS = [float(4**power) for power in range(14)]
 
-Label = tuple[str, str | None]
+type Label = tuple[str, str | None]
 
 
 class Metrics:

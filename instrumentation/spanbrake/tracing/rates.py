@@ -1,7 +1,7 @@
 """Prices in the form that a call is multiplied by, and the rules that no price list holds."""
 
 import re
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 # From https://platform.claude.com/docs/en/about-claude/pricing. Both factors apply to every kind
 # of token, and neither to server tools.
@@ -35,7 +35,7 @@ class Rates(NamedTuple):
 
 
 # The rates that apply above each number of input tokens, highest first, down to -1.
-Tiers: TypeAlias = tuple[tuple[int, Rates], ...]
+type Tiers = tuple[tuple[int, Rates], ...]
 
 
 def per_token(

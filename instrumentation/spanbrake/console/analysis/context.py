@@ -33,7 +33,7 @@ SERVER_TOOLS = Cause("server_tools")
 OUTPUT = Cause("output")
 UNKNOWN = Cause("unknown")
 
-Shares = dict[Cause, float]
+type Shares = dict[Cause, float]
 
 
 @dataclass

@@ -6,7 +6,7 @@ from datetime import date, datetime, timedelta
 
 from spanbrake_exporter.store import Filters, Reader, Run
 
-Moment = str | datetime | timedelta
+type Moment = str | datetime | timedelta
 
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 _AGO = re.compile(r"(\d+(?:\.\d+)?) *([a-z]+?)s?(?: ago)?")

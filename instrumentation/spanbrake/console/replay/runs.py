@@ -24,7 +24,7 @@ class HumanMessage(NamedTuple):
     pass
 
 
-Event = ToolCall | ModelCall | HumanMessage
+type Event = ToolCall | ModelCall | HumanMessage
 
 
 @dataclass

@@ -21,7 +21,7 @@ _OPENING = 1000
 # The ends of a long result are cut by field or line, so that a longer duration moves no cut.
 _EDGE = re.compile(r"(?:[^,\n]*+[,\n]){0,12}")
 
-Answer = Literal["failed", "empty", "blank", "acknowledged", "unfinished", "content"]
+type Answer = Literal["failed", "empty", "blank", "acknowledged", "unfinished", "content"]
 
 
 class Call:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from spanbrake.guard.loops.history import History
 from spanbrake.guard.loops.steps import Call, Step
 
-Response: TypeAlias = Literal["warn", "stop"]
-Action: TypeAlias = Literal["allow", "warn", "stop"]
+type Response = Literal["warn", "stop"]
+type Action = Literal["allow", "warn", "stop"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class Finding:
         )
 
 
-Rule: TypeAlias = Callable[[Call, History], Finding | None]
+type Rule = Callable[[Call, History], Finding | None]
 
 
 def action_at(count: int, warn_at: int, stop_at: int) -> Response | None:

@@ -18,7 +18,7 @@ from spanbrake.runtime import place
 from spanbrake.runtime.run import RunState
 from spanbrake_exporter.faults import report_fault
 
-Frame = dict[str, Any]
+type Frame = dict[str, Any]
 
 # A hook may wait for a person. This is 23 days, about the most that the CLI's timers can hold.
 _HOOK_TIMEOUT = 2_000_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, Unpack, cast
 
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, Message, ResultMessage, Transport
 
@@ -12,11 +12,12 @@ from spanbrake.integrations.claude_agent_sdk import tap
 from spanbrake.integrations.claude_agent_sdk.connection import Connection
 from spanbrake.integrations.framework import AgentOptions, Guard
 
-T = TypeVar("T", bound=Callable[..., AsyncIterator[Message]] | type[ClaudeSDKClient])
-Prompt = str | AsyncIterable[dict[str, Any]]
+type Prompt = str | AsyncIterable[dict[str, Any]]
 
 
-def guard(entry: T, /, **options: Unpack[AgentOptions]) -> T:
+def guard[T: Callable[..., AsyncIterator[Message]] | type[ClaudeSDKClient]](
+    entry: T, /, **options: Unpack[AgentOptions]
+) -> T:
     """Take ``query`` or the class ``ClaudeSDKClient``, and return one to use in its place.
 
     Each call of ``query`` is a run, and so is each prompt that a client answers. A stopped run

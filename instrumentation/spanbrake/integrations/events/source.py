@@ -6,7 +6,7 @@ import contextvars
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from spanbrake.runtime import pairs, place, state
 from spanbrake.runtime.checks import require_name
@@ -18,8 +18,6 @@ from spanbrake.runtime.session import current_session
 from spanbrake.runtime.session import session as session_scope
 from spanbrake.tracing.marks import Marks
 from spanbrake_exporter import attributes as attr
-
-T = TypeVar("T")
 
 _MOST_UNSTARTED = 1000
 _lock = threading.RLock()
@@ -84,10 +82,10 @@ class Source:
                 _unstarted.popitem(last=False)
         return run
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call[T](self, function: Callable[..., T], *args: Any) -> T:
         return self._context.run(function, *args)
 
-    def within(self, run: RunState, function: Callable[[], T]) -> T:
+    def within[T](self, run: RunState, function: Callable[[], T]) -> T:
         """Call a function as if from inside the run."""
         if run is not self.scope:
             self.call(place.enter, (run, None, run.context or place.here()[2]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from langgraph.errors import GraphBubbleUp, GraphRecursionError
 from langgraph.prebuilt import ToolNode
@@ -14,10 +14,8 @@ from spanbrake.integrations.langchain import callbacks
 from spanbrake.integrations.langchain.tools import guard_tools
 from spanbrake.runtime.generators import wrap_generator
 
-G = TypeVar("G", bound=Pregel[Any, Any, Any, Any])
 
-
-def guard(graph: G, /, **options: Unpack[AgentOptions]) -> G:
+def guard[G: Pregel[Any, Any, Any, Any]](graph: G, /, **options: Unpack[AgentOptions]) -> G:
     """Return a guarded copy of what ``create_agent()`` or ``StateGraph.compile()`` returned.
 
     It is a graph like any other, so it can be a node of another or be called by a tool.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import ToolMessage
@@ -22,12 +22,11 @@ from spanbrake.runtime.tool_call import ToolCall
 from spanbrake.runtime.tool_options import PLAIN
 from spanbrake_exporter.faults import report_fault
 
-N = TypeVar("N", bound=ToolNode)
-Handler = Callable[[ToolCallRequest], Any]
-Wrapper = Callable[[ToolCallRequest, Handler], Any]
+type Handler = Callable[[ToolCallRequest], Any]
+type Wrapper = Callable[[ToolCallRequest, Handler], Any]
 
 
-def guard_tools(node: N, /) -> N:
+def guard_tools[N: ToolNode](node: N, /) -> N:
     """Guard a ``ToolNode`` that ``guard`` cannot see, because a function of yours calls it.
 
     The node is changed in place. Outside a run it behaves as before.

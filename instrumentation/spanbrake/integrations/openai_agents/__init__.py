@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from spanbrake.integrations.framework import AgentOptions, Guard, supported
 from spanbrake.integrations.grafting import give_guard
@@ -14,10 +14,8 @@ with supported("openai_agents"):
 
 __all__ = ["guard"]
 
-A = TypeVar("A", bound=Agent[Any])
 
-
-def guard(agent: A, /, **options: Unpack[AgentOptions]) -> A:
+def guard[A: Agent[Any]](agent: A, /, **options: Unpack[AgentOptions]) -> A:
     """Trace and guard every run of ``agent`` and of its clones. Returns the same agent.
 
     The options are those of ``spanbrake.agent``. Agents that it hands off to or calls as tools
