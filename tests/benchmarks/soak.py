@@ -222,7 +222,8 @@ def sample(runs, home):
     return {
         "runs": runs,
         "memory_mb": round(int(status["VmRSS"].split()[0]) / 1024, 1),
-        "objects": len(gc.get_objects()),
+        # Not gc.get_objects(): it misses strings, and its list would add to the memory measured.
+        "objects": sys.getallocatedblocks(),
         "threads": int(status["Threads"]),
         "files": len(list(Path("/proc/self/fd").iterdir())),
         "store_mb": megabytes("runs.db"),
