@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from spanbrake_exporter._batches import Batch
+from spanbrake_exporter._batches import Batch, join
 from spanbrake_exporter.faults import warn_once
 from spanbrake_exporter.spool import Lease, Route, Spool, SpoolError
 
@@ -73,7 +73,7 @@ class Backlog:
     def _close_runs(self, closed: list[tuple[Route, bytes]]) -> None:
         self.disk.put((), closed_runs=closed)
 
-    def lease(self, route: Route, limit: int) -> tuple[Batch, Lease] | None:
+    def lease(self, route: Route, limit: int) -> tuple[list[Batch], Lease] | None:
         return self.memory.lease(route, limit) or self.on_disk(
             lambda: self.disk.lease(route, limit)
         )
@@ -131,9 +131,9 @@ class Backlog:
         for route, *_ in self.memory.depths():
             failed = self.memory.failed_traces()
             while leased := self.memory.lease(route, 500_000):
-                batch, lease = leased
+                batches, lease = leased
                 try:
-                    self.disk.put([(route, replace(batch, failed_traces=failed))])
+                    self.disk.put([(route, replace(join(batches), failed_traces=failed))])
                 except SpoolError:
                     self.memory.release(lease)
                     raise

@@ -36,6 +36,20 @@ def join(batches: list[Batch]) -> Batch:
     )
 
 
+def pack(batches: Iterable[Batch], limit: int) -> Iterator[list[Batch]]:
+    """Neighbours that can be joined within ``limit`` bytes."""
+    group: list[Batch] = []
+    size = 0
+    for batch in batches:
+        size += len(batch.body)
+        if group and size > limit:
+            yield group
+            group, size = [], len(batch.body)
+        group.append(batch)
+    if group:
+        yield group
+
+
 def fit(batch: Batch, limit: int) -> list[Batch]:
     """``batch`` in pieces of at most ``limit`` bytes. A span too large for one is trimmed."""
     if len(batch.body) <= limit:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from spanbrake_exporter._backlog import Backlog
-from spanbrake_exporter._batches import Batch, halve, join, split, trim
+from spanbrake_exporter._batches import Batch, halve, join, pack, split, trim
 from spanbrake_exporter._process import no_fork
 from spanbrake_exporter._transports import Result, Transport, Verdict
 from spanbrake_exporter.destinations import Destination
@@ -20,6 +20,11 @@ _LONGEST_BACKOFF = {Verdict.UNAVAILABLE: 15.0, Verdict.SERVER_ERROR: 5.0}
 _MISCONFIGURED_BACKOFF = 60.0
 _LOOK_FOR_LEFTOVERS = 5.0  # seconds between looks for what other processes left in the spool
 _MOST_FRESH_BYTES = 8_000_000
+_ROW_BYTES = 1_000_000  # fewer rows are quicker to save, and the cap drops a row at a time
+# Beside a busy application, taking a lease and settling it last far longer than a quick request,
+# and a backlog would never shrink. So a quick destination gets several requests from one lease.
+_QUICK_SECONDS = 0.25
+_MOST_LEASED_BYTES = 8_000_000
 _SMALLEST_REQUEST = 16_384
 _SERVER_ERRORS_FOR_A_SPAN = 3
 # After this many refusals in a row, the destination is taken to refuse everything.
@@ -58,11 +63,12 @@ class Lane:
         self._lock = threading.Lock()  # over the next four; never held while sending
         self._fresh: list[Batch] = []
         self._closed_runs: list[bytes] = []
-        self._flying: Batch | None = None
+        self._flying: list[Batch] = []  # a request each
         self._lease: Lease | None = None
         self._waiters: list[Waiter] = []
         self._wake = threading.Event()
         self._is_stopped = False
+        self._is_quick = False  # whether the last request was accepted promptly
         self._failures = 0
         self._refusals = 0
         self._retry_at = 0.0
@@ -83,13 +89,14 @@ class Lane:
             self._persist()
 
     def _persist(self) -> None:
-        if self._flying is not None and self._lease is None:
+        if self._flying and self._lease is None:
             closed = [] if self._fresh else self._take_closed_runs()
             self._lease = self._backlog.put(
-                self.route, [self._flying], leased=True, closed_runs=closed
+                self.route, self._flying, leased=True, closed_runs=closed
             )
         if self._fresh or self._closed_runs:
-            self._backlog.put(self.route, self._fresh, closed_runs=self._take_closed_runs())
+            rows = [join(group) for group in pack(self._fresh, min(self._limit, _ROW_BYTES))]
+            self._backlog.put(self.route, rows, closed_runs=self._take_closed_runs())
             self._fresh = []
             self.look()
 
@@ -128,7 +135,7 @@ class Lane:
             self._transport.close()
 
     def _step(self) -> float:
-        """Send one request if there is one to send. Returns the seconds until the next is due."""
+        """Send what is next, if anything. Returns the seconds until more is due."""
         self._answer_waiters()
         now = time.monotonic()
         pause = max(self._retry_at, self._quiet_until) - now
@@ -137,42 +144,49 @@ class Lane:
         is_relayed = not self._take_fresh()
         if is_relayed and (now >= self._look_at or self._waiters):
             self._take_from_backlog()
-        batch = self._flying
-        if batch is None:
+        if not self._flying:
             return self._look_at - now
         rest: list[Batch] | None = None
         try:
-            if len(batch.body) > self._limit and batch.spans > 1:
-                rest = split(batch, self._limit)
-            else:
-                rest = self._judge(batch, self._send(batch, is_relayed))
+            for number, batch in enumerate(self._flying, 1):
+                left = self._deliver(batch, is_relayed)
+                if left is not None:
+                    rest = left + self._flying[number:]
+                if left or not self._is_quick or self._waiters or self._is_stopped:
+                    break
         finally:
-            self._land(batch, rest)
+            self._land(rest)
         return 0
+
+    def _deliver(self, batch: Batch, is_relayed: bool) -> list[Batch] | None:
+        if len(batch.body) > self._limit and batch.spans > 1:
+            return split(batch, self._limit)
+        began = time.monotonic()
+        result = self._send(batch, is_relayed)
+        is_prompt = time.monotonic() - began < _QUICK_SECONDS
+        self._is_quick = is_prompt and result.verdict is Verdict.ACCEPTED
+        return self._judge(batch, result)
 
     def _take_fresh(self) -> bool:
         with self._lock:
-            count = size = 0
-            for batch in self._fresh:
-                size += len(batch.body)
-                if count and size > self._limit:
-                    break
-                count += 1
-            if count:
-                self._flying, self._fresh = join(self._fresh[:count]), self._fresh[count:]
-            return count > 0
+            if first := next(pack(self._fresh, self._limit), None):
+                self._flying, self._fresh = [join(first)], self._fresh[len(first) :]
+            return first is not None
 
     def _take_from_backlog(self) -> None:
         self._look_at = time.monotonic() + _LOOK_FOR_LEFTOVERS
-        if leased := self._backlog.lease(self.route, self._limit):
+        several = _MOST_LEASED_BYTES if self._is_quick and not self._waiters else 0
+        if leased := self._backlog.lease(self.route, max(self._limit, several)):
             self._look_at = 0.0
+            batches, lease = leased
+            requests = [join(group) for group in pack(batches, self._limit)]
             with self._lock:
-                self._flying, self._lease = leased
+                self._flying, self._lease = requests, lease
 
-    def _land(self, batch: Batch, rest: list[Batch] | None) -> None:
+    def _land(self, rest: list[Batch] | None) -> None:
         with self._lock:
-            lease, self._flying, self._lease = self._lease, None, None
-            left = [batch] if rest is None else rest
+            left = self._flying if rest is None else rest
+            lease, self._flying, self._lease = self._lease, [], None
             if lease is not None:
                 self._backlog.finish(lease, self.route, rest)
             elif left or (self._closed_runs and not self._fresh):

@@ -24,6 +24,9 @@ _TICK = 0.55  # between two looks at the queue
 _GRACE = 0.25  # for a destination to accept a batch before it is written to disk
 _HEARTBEAT_SECONDS = 5.0
 _TRIES_AT_EXIT = 2
+# Beside a busy application, one write to the spool takes as long as encoding a thousand spans. So
+# what piles up during one write is handed over together.
+_MOST_AT_ONCE = 16 * CHUNK
 _EVERY_DESTINATION = "every destination"
 
 
@@ -128,7 +131,7 @@ class Worker:
         intake = self._intake
         waiting = len(intake.ended)  # what ends from now on must not keep this going
         while waiting:
-            count = min(waiting, CHUNK)
+            count = min(waiting, _MOST_AT_ONCE)
             waiting -= count
             self._export([intake.ended.popleft() for _ in range(count)])
             self._persist_if_due()
@@ -181,8 +184,10 @@ class Worker:
     def _encode(
         self, records: Sequence[Record], already_sent: Collection[tuple[str, bytes]] = ()
     ) -> list[list[Batch]]:
+        """In halves, if they are many or one of them cannot be encoded."""
         try:
-            return self._pipeline.batches(records, already_sent=already_sent)
+            if len(records) <= CHUNK:
+                return self._pipeline.batches(records, already_sent=already_sent)
         except Exception:
             if len(records) == 1:
                 self._drop_unencodable()

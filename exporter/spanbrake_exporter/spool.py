@@ -1,6 +1,7 @@
 """Requests that wait for their destination, in a SQLite file that many processes share."""
 
 import hashlib
+import json
 import os
 import sqlite3
 import threading
@@ -12,9 +13,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spanbrake_exporter._batches import Batch, ending_at, join, keep
+from spanbrake_exporter._batches import Batch, ending_at, keep
 from spanbrake_exporter._owners import Owner
 from spanbrake_exporter._process import no_fork
+from spanbrake_exporter._sql import write_rows
 from spanbrake_exporter.destinations import Destination
 from spanbrake_exporter.faults import warn_once
 from spanbrake_exporter.settings import SPOOL_FILE
@@ -47,6 +49,7 @@ _SCHEMA = (
     f"PRAGMA user_version = {VERSION}",
 )
 _FOR_ROUTE = "address = ? AND account = ?"
+_AMONG = "id IN (SELECT value FROM json_each(?))"
 
 
 class SpoolError(Exception):
@@ -123,8 +126,10 @@ class Spool:
         """Save batches. Without ``evict``, raise ``SpoolFull`` rather than make room for them."""
         with self._transaction() as db:
             ids = [self._insert(db, route, batch, leased=leased) for route, batch in batches]
-            db.executemany(
-                f"DELETE FROM runs WHERE owner = ? AND span_id = ? AND {_FOR_ROUTE}",
+            write_rows(
+                db,
+                "DELETE FROM runs"
+                " WHERE (owner, span_id, address, account) IN (SELECT * FROM (VALUES {}))",
                 [(self._owner.id, span_id, *route) for route, span_id in closed_runs],
             )
             if not evict and self._is_over_cap(db):
@@ -134,8 +139,8 @@ class Spool:
         self.evicted.update(evicted)
         return Lease(self, ids)
 
-    def lease(self, route: Route, limit: int) -> tuple[Batch, Lease] | None:
-        """The next batches that no live process is sending, joined up to ``limit`` bytes."""
+    def lease(self, route: Route, limit: int) -> tuple[list[Batch], Lease] | None:
+        """The next batches that no live process is sending, up to ``limit`` bytes."""
         if not self.waits(route):
             return None
         with self._transaction() as db:
@@ -146,31 +151,30 @@ class Spool:
                 f"SELECT id, size, refusals FROM batches WHERE {_FOR_ROUTE}"
                 " AND (owner IS NULL OR leased_until < ?) ORDER BY refusals, id LIMIT 2000",
                 (*route, time.time()),
-            ).fetchall()
+            )
             ids: list[int] = []
             for row, size, refusals in rows:
                 limit -= size
                 if ids and (limit < 0 or refusals):  # a suspect batch travels alone
                     break
                 ids.append(row)
-            db.executemany(
-                "UPDATE batches SET owner = ?, leased_until = ? WHERE id = ?",
-                [(self._owner.id, time.time() + _LEASE_SECONDS, row) for row in ids],
+            rows.close()
+            db.execute(
+                f"UPDATE batches SET owner = ?, leased_until = ? WHERE {_AMONG}",
+                (self._owner.id, time.time() + _LEASE_SECONDS, json.dumps(ids)),
             )
-            return (join([self._read(db, row) for row in ids]), Lease(self, ids)) if ids else None
+            return ([self._read(db, row) for row in ids], Lease(self, ids)) if ids else None
 
     def settle(self, lease: Lease, route: Route, rest: Sequence[Batch] = ()) -> None:
         """Remove leased batches, leaving ``rest`` in their place."""
         with self._transaction() as db:
-            db.executemany("DELETE FROM batches WHERE id = ?", [(row,) for row in lease.ids])
+            db.execute(f"DELETE FROM batches WHERE {_AMONG}", (json.dumps(lease.ids),))
             for batch in rest:
                 self._insert(db, route, batch)
 
     def release(self, lease: Lease) -> None:
         with self._transaction() as db:
-            db.executemany(
-                "UPDATE batches SET owner = NULL WHERE id = ?", [(i,) for i in lease.ids]
-            )
+            db.execute(f"UPDATE batches SET owner = NULL WHERE {_AMONG}", (json.dumps(lease.ids),))
 
     def waits(self, route: Route, made_by: float = float("inf")) -> bool:
         rows = self._query(f"SELECT min(created) FROM batches WHERE {_FOR_ROUTE}", *route)
@@ -204,8 +208,9 @@ class Spool:
     def journal(self, runs: Iterable[tuple[Route, bytes, Batch]]) -> None:
         """Save what to send for each open run should this process die, and note that it lives."""
         with self._transaction() as db:
-            db.executemany(
-                "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)",
+            write_rows(
+                db,
+                "INSERT OR REPLACE INTO runs VALUES {}",
                 [(self._owner.id, span_id, *route, batch.body) for route, span_id, batch in runs],
             )
             db.execute(
@@ -253,7 +258,7 @@ class Spool:
         db.execute("INSERT INTO bodies VALUES (?, ?)", (row, batch.body))
         if batch.failed_traces:
             traces = [(trace_id,) for trace_id in batch.failed_traces]
-            db.executemany("INSERT OR IGNORE INTO failed_traces VALUES (?)", traces)
+            write_rows(db, "INSERT OR IGNORE INTO failed_traces VALUES {}", traces)
             db.execute(
                 "DELETE FROM failed_traces"
                 " WHERE rowid <= (SELECT max(rowid) FROM failed_traces) - ?",
@@ -334,14 +339,16 @@ class Spool:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         with self._connection() as db:
-            if not self._version(db):
+            is_new = not self._version(db)
+            if is_new:
                 db.execute("PRAGMA auto_vacuum = FULL")  # the file shrinks as it drains
             if self.path:
                 self._owner.appear()
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("BEGIN IMMEDIATE")
             with db:
-                for statement in () if self._version(db) else _SCHEMA:
+                # Asked again, since another process may have been first.
+                for statement in _SCHEMA if is_new and not self._version(db) else ():
                     db.execute(statement)
                 yield db
 

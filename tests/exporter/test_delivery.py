@@ -86,6 +86,20 @@ def test_a_burst_to_a_slow_backend_arrives_whole(export, receiver):
     assert names(backend) == numbered(10_000)
 
 
+@pytest.mark.parametrize("status", [413, 500, 503])
+def test_a_fault_part_way_through_a_backlog_neither_loses_nor_repeats(export, receiver, status):
+    backend = receiver(default=Reply(503))
+    sender = export(Otlp(backend.url, max_request_bytes=20_000))
+    sender.emit(*range(300), attributes=filler(1000))
+    wait_until(lambda: sender.stats.spooled == 300)
+    backend.script(Reply(), Reply(), Reply(), Reply(status), Reply(), Reply(), Reply(status))
+    backend.default = Reply()
+    backend.wait_for(300)  # with no flush, which would take one request at a time
+    assert sender.flush()
+    assert names(backend) == numbered(300)
+    assert max(len(request.body) for request in backend.requests) <= 20_000
+
+
 @pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
 def test_a_passing_fault_loses_nothing(export, backend, status):
     backend.script(Reply(status))

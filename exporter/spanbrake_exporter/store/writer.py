@@ -1,18 +1,10 @@
-"""Adding spans, and dropping the oldest runs.
+"""Adding spans, and dropping the oldest runs. A request of any size takes a few statements."""
 
-Python gives up the GIL for each SQLite statement, each row of ``executemany`` and each value that
-it reads, and a busy application then keeps it for up to 5 ms. So a request of any size takes a
-few statements: many rows go in with each, and they come out as one JSON value.
-"""
-
-import json
 import os
 import socket
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +12,7 @@ from typing import Any, NamedTuple
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from spanbrake_exporter import attributes as attr
+from spanbrake_exporter._sql import one, select_rows, write_rows
 from spanbrake_exporter.faults import warn_once
 from spanbrake_exporter.settings import positive, variable
 from spanbrake_exporter.store.database import FILE_NAME, connect
@@ -27,7 +20,6 @@ from spanbrake_exporter.store.records import Span, decode_attributes
 from spanbrake_exporter.store.summary import FAILURE_COLUMNS, NEEDED, Summary, failure_of
 
 _RESOURCE_KEYS = frozenset({"service.name", attr.ENVIRONMENT})
-_MOST_VALUES = 32_766  # in one statement, which bounds the memory that SQLite takes to parse it
 _row_of = attrgetter(*(column.name for column in fields(Summary)))
 # SQLite's JSON would round a float to 15 digits.
 _SUMMARY = ", ".join(
@@ -88,7 +80,7 @@ class Store:
             runs = _load_runs(db, arrivals)
             _sum_up(db, runs, _save_spans(db, runs, arrivals), writer)
             db.execute("COMMIT")
-            if pruned and (spare := _one(db, "PRAGMA freelist_count") - _SPARE_PAGES) > 0:
+            if pruned and (spare := one(db, "PRAGMA freelist_count") - _SPARE_PAGES) > 0:
                 db.executescript(f"PRAGMA incremental_vacuum({spare})")  # execute frees one page
 
     def _prune(self, db: sqlite3.Connection) -> bool:
@@ -120,10 +112,10 @@ def _read(request: ExportTraceServiceRequest) -> _Arrivals:
 def _load_runs(db: sqlite3.Connection, arrivals: _Arrivals) -> dict[str, Summary]:
     """The summary of each run that the spans belong to, as stored or else new."""
     ids = list(dict.fromkeys(arrival.run_id for arrival in arrivals.values()))
-    stored = _select(db, _SUMMARY, "runs WHERE id IN ({})", ids)
+    stored = select_rows(db, _SUMMARY, "runs WHERE id IN ({})", ids)
     runs = {run.id: run for run in (Summary(*row) for row in stored)}
     new = [run_id for run_id in ids if run_id not in runs]
-    first_key = _one(db, "SELECT coalesce(max(key), 0) + 1 FROM runs")
+    first_key = one(db, "SELECT coalesce(max(key), 0) + 1 FROM runs")
     return runs | {run_id: Summary(key, run_id) for key, run_id in enumerate(new, first_key)}
 
 
@@ -135,11 +127,11 @@ def _save_spans(
         (*ids, runs[run_id].key, span.start_ns, kind, data)
         for ids, (run_id, span, kind, data, _) in arrivals.items()
     ]
-    added = _insert(db, "INSERT OR IGNORE INTO spans VALUES {}", rows)
+    added = write_rows(db, "INSERT OR IGNORE INTO spans VALUES {}", rows)
     if added == len(rows):
         return list(arrivals.values())
     latest = "spans WHERE rowid > (SELECT max(rowid) FROM spans) - {}"
-    new = _select(db, "hex(trace_id), hex(span_id)", latest, [added])
+    new = select_rows(db, "hex(trace_id), hex(span_id)", latest, [added])
     return [arrivals[bytes.fromhex(trace), bytes.fromhex(span)] for trace, span in new]
 
 
@@ -154,50 +146,15 @@ def _sum_up(
         run.add(span, kind, resource)
         if failure := failure_of(span, kind):
             failures.append((run.key, *failure))
-    _insert(db, _SAVE_FAILURES, failures)
+    write_rows(db, _SAVE_FAILURES, failures)
     counts = "(SELECT run, count(*) AS n FROM failures WHERE run IN ({}) GROUP BY run)"
-    for key, count in _select(db, "run, n", counts, list({row[0] for row in failures})):
+    for key, count in select_rows(db, "run, n", counts, list({row[0] for row in failures})):
         changed[key].failures = count
     now = int(time.time())
     for run in changed.values():
         run.settle()
         run.writer, run.written = writer, now
-    _insert(db, "REPLACE INTO runs VALUES {}", list(map(_row_of, changed.values())))
-
-
-def _insert(db: sqlite3.Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> int:
-    """Run ``sql`` with the rows in place of its braces. Returns how many were written."""
-    if not rows:
-        return 0
-    width = len(rows[0])
-    blank = f"({_blanks('?', width)})"
-    return sum(
-        db.execute(sql.format(_blanks(blank, len(part))), [*chain.from_iterable(part)]).rowcount
-        for part in _parts(db, rows, width)
-    )
-
-
-def _select(db: sqlite3.Connection, columns: str, source: str, values: Sequence[Any]) -> list[Any]:
-    """The rows of ``source``, with the values in place of its braces."""
-    sql = f"SELECT json_group_array(json_array({columns})) FROM {source}"
-    return [
-        row
-        for part in _parts(db, values, 1)
-        for row in json.loads(_one(db, sql.format(_blanks("?", len(part))), part))
-    ]
-
-
-def _parts(db: sqlite3.Connection, rows: Sequence[Any], width: int) -> Iterator[Sequence[Any]]:
-    most = min(db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER), _MOST_VALUES) // width
-    return (rows[start : start + most] for start in range(0, len(rows), most))
-
-
-def _blanks(blank: str, count: int) -> str:
-    return ",".join([blank] * count)
-
-
-def _one(db: sqlite3.Connection, sql: str, values: Sequence[Any] = ()) -> Any:
-    return db.execute(sql, values).fetchone()[0]
+    write_rows(db, "REPLACE INTO runs VALUES {}", list(map(_row_of, changed.values())))
 
 
 def _limit(name: str, default: float) -> float:
