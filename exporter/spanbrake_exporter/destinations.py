@@ -38,7 +38,7 @@ class Local(Destination):
 
     name = "local"
     address = "the local store"
-    max_request_bytes = 8_000_000
+    max_request_bytes = 4_000_000  # a request takes several times its size in memory to store
 
     def connect(self, home: Path) -> "Transport":
         from spanbrake_exporter._transports import LocalTransport
