@@ -238,8 +238,8 @@ def targets(anthropic, openai):
         "replay": (files | spliced(files), replay),
         "otlp_json": (text | spliced(text), otlp_json),
         "bodies": (
-            st.tuples(protobuf)
-            | st.tuples(text, st.just(receiver.JSON))
+            st.tuples(protobuf, st.just(""), st.just(""))
+            | st.tuples(text, st.just(receiver.JSON), st.just(""))
             | st.tuples(spliced(protobuf.map(gzip.compress)), st.just(""), st.just("gzip")),
             bodies,
         ),
