@@ -24,7 +24,7 @@ _ROW_BYTES = 1_000_000  # fewer rows are quicker to save, and the cap drops a ro
 # Beside a busy application, taking a lease and settling it last far longer than a quick request,
 # and a backlog would never shrink. So a quick destination gets several requests from one lease.
 _QUICK_SECONDS = 0.25
-_MOST_LEASED_BYTES = 8_000_000
+_MOST_LEASED_BYTES = 5_000_000
 _SMALLEST_REQUEST = 16_384
 _SERVER_ERRORS_FOR_A_SPAN = 3
 # After this many refusals in a row, the destination is taken to refuse everything.
@@ -55,6 +55,7 @@ class Lane:
         self.destination = destination
         self.route = Route.to(destination)
         self.sent = 0
+        self.is_closing = False
         self.trouble: Result | None = None  # if the last attempt failed
         self._backlog = backlog
         self._home = home
@@ -152,11 +153,16 @@ class Lane:
                 left = self._deliver(batch, is_relayed)
                 if left is not None:
                     rest = left + self._flying[number:]
-                if left or not self._is_quick or self._waiters or self._is_stopped:
+                if left or not self._may_send_several:
                     break
         finally:
             self._land(rest)
         return 0
+
+    @property
+    def _may_send_several(self) -> bool:
+        # What is sent and not yet settled when the process ends would be sent again.
+        return self._is_quick and not (self.is_closing or self._is_stopped)
 
     def _deliver(self, batch: Batch, is_relayed: bool) -> list[Batch] | None:
         if len(batch.body) > self._limit and batch.spans > 1:
@@ -175,7 +181,7 @@ class Lane:
 
     def _take_from_backlog(self) -> None:
         self._look_at = time.monotonic() + _LOOK_FOR_LEFTOVERS
-        several = _MOST_LEASED_BYTES if self._is_quick and not self._waiters else 0
+        several = _MOST_LEASED_BYTES if self._may_send_several else 0
         if leased := self._backlog.lease(self.route, max(self._limit, several)):
             self._look_at = 0.0
             batches, lease = leased

@@ -81,6 +81,8 @@ class Worker:
         return True
 
     def begin_to_close(self, deadline: float) -> list[Waiter]:
+        for lane in self.lanes:
+            lane.is_closing = True
         self._drain()
         runs, self._intake.open_runs = self._intake.open_runs, {}
         # This exporter will never see them end.

@@ -94,7 +94,6 @@ def test_a_fault_part_way_through_a_backlog_neither_loses_nor_repeats(export, re
     wait_until(lambda: sender.stats.spooled == 300)
     backend.script(Reply(), Reply(), Reply(), Reply(status), Reply(), Reply(), Reply(status))
     backend.default = Reply()
-    backend.wait_for(300)  # with no flush, which would take one request at a time
     assert sender.flush()
     assert names(backend) == numbered(300)
     assert max(len(request.body) for request in backend.requests) <= 20_000
