@@ -31,7 +31,7 @@ class Setback:
     error: BaseException | None = field(default=None, repr=False)
 
 
-type Action = Literal["retry", "correct", "fallback", "escalate", "give_up"]
+Action = Literal["retry", "correct", "fallback", "escalate", "give_up"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,8 @@ class Remedy:
     """Seconds to wait before a retry."""
 
     def __post_init__(self) -> None:
-        if self.action not in get_args(Action.__value__) or not is_amount(self.delay):
-            raise ValueError(
-                f"a remedy is one of {get_args(Action.__value__)} and a delay of zero or more"
-            )
+        if self.action not in get_args(Action) or not is_amount(self.delay):
+            raise ValueError(f"a remedy is one of {get_args(Action)} and a delay of zero or more")
 
 
 type RecoveryPolicy = Callable[[Setback], Remedy]

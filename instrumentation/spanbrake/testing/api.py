@@ -38,7 +38,7 @@ class Response:
 
 class MessagesApi:
     def __init__(self, script: Script) -> None:
-        if isinstance(script, str | Step.__value__):
+        if isinstance(script, str | Step):
             script = [script]
         self._function = script if callable(script) else None
         self._steps: deque[Iterator[Step | str]] = deque([] if callable(script) else [iter(script)])
@@ -111,7 +111,7 @@ class MessagesApi:
             return ApiError(400, f"The script raised an exception:\n{traceback.format_exc()}")
         if isinstance(step, str):
             return Reply(step)
-        if not isinstance(step, Reply | ApiError | Disconnect | Events):
+        if not isinstance(step, Step):
             return ApiError(400, f"The script gave {step!r}, which is not a reply.")
         return step
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 type Json = dict[str, Any]
-type Break = Literal["overloaded", "cut", "hang"]
+Break = Literal["overloaded", "cut", "hang"]
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Reply:
         for block in content:
             if not isinstance(block, str | ToolCall | Mapping):
                 raise TypeError(f"A Reply holds text, ToolCalls and dicts, not {block!r}")
-        if breaks not in (None, *get_args(Break.__value__)):
-            raise ValueError(f"breaks must be one of {get_args(Break.__value__)}, not {breaks!r}")
+        if breaks not in (None, *get_args(Break)):
+            raise ValueError(f"breaks must be one of {get_args(Break)}, not {breaks!r}")
         if chunk_size < 1:
             raise ValueError(f"chunk_size must be at least 1, not {chunk_size!r}")
         self.content = content
@@ -104,5 +104,5 @@ class Events:
         self.delay = delay
 
 
-type Step = Reply | ApiError | Disconnect | Events
+Step = Reply | ApiError | Disconnect | Events
 type Script = Iterable[Step | str] | Callable[[Json], Step | str]

@@ -12,7 +12,7 @@ from spanbrake.runtime.pairs import Opener, close_pair, open_pair
 from spanbrake.tracing.marks import Marks
 from spanbrake_exporter import attributes as attr
 
-type HookOutcome = Literal["completed", "failed", "cancelled", "skipped"]
+HookOutcome = Literal["completed", "failed", "cancelled", "skipped"]
 
 
 class _Note:
@@ -119,7 +119,7 @@ def hook_completed(
 ) -> None:
     """``outcome`` is "failed" if there is an ``error``, and otherwise "completed"."""
     if outcome is not None:
-        require_outcome(outcome, get_args(HookOutcome.__value__))
+        require_outcome(outcome, get_args(HookOutcome))
     source = Source("hook_completed", session, agent, fields)
     note = _close(source, "hook", "hook_id", hook_id).add(source, output=output)
     if isinstance(error, Exception):

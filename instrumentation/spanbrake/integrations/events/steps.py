@@ -24,7 +24,7 @@ from spanbrake.runtime.tool_call import ToolCall
 from spanbrake_exporter import attributes as attr
 from spanbrake_exporter.content import to_text
 
-type AgentOutcome = Literal[
+AgentOutcome = Literal[
     "completed",
     "failed",
     "cancelled",
@@ -62,7 +62,7 @@ def agent_end(
     agent: str | None = None,
     **fields: Any,
 ) -> None:
-    require_outcome(outcome, get_args(AgentOutcome.__value__))
+    require_outcome(outcome, get_args(AgentOutcome))
     source = Source("agent_end", session, agent, fields)
     lifetime: Lifetime | None = close_pair(source.key("agent", source.agent))
     if lifetime is None:
