@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context
 
+from spanbrake_exporter._bell import Bell
 from spanbrake_exporter._lineage import Lineage
 from spanbrake_exporter._process import no_fork
 from spanbrake_exporter.content import Scrubber
@@ -43,8 +44,9 @@ class Intake:
         self.sent_by_langfuse: dict[int, set[str]] = {}
         self.lineage = Lineage() if any(isinstance(d, Langfuse) for d in destinations) else None
         self.worker: Worker | None = None
-        # SimpleQueue, because a signal handler may put while the thread that it interrupts does.
-        self._jobs: SimpleQueue[Callable[[Worker], object] | None] = SimpleQueue()
+        # No lock, because a signal handler may add while the thread that it interrupts does.
+        self._jobs: deque[Callable[[Worker], object]] = deque()
+        self._bell = Bell()
         self._is_loaded = threading.Event()
 
     def start(self) -> None:
@@ -62,7 +64,7 @@ class Intake:
             return
         self.ended.append(span)
         if waiting == CHUNK:
-            self._jobs.put(None)
+            self._bell.ring()
 
     def open_run(self, span_id: int, span: "ReadableSpan") -> None:
         if _make_room(self.open_runs, _MOST_OPEN_RUNS):
@@ -88,7 +90,8 @@ class Intake:
             finally:
                 results.put(result)
 
-        self._jobs.put(run)
+        self._jobs.append(run)
+        self._bell.ring()
         try:
             return results.get(timeout=time_left(deadline))
         except Empty:
@@ -111,14 +114,13 @@ class Intake:
         finally:
             self._is_loaded.set()
         while not worker.is_stopped:
+            self._bell.wait(0 if self._jobs else time_left(worker.due))
+            job = self._jobs.popleft() if self._jobs else Worker.work
             try:
-                job = self._jobs.get(timeout=time_left(worker.due))
-            except Empty:
-                job = None
-            try:
-                (job or Worker.work)(worker)
+                job(worker)
             except Exception:
                 report_fault("export spans")
+        self._bell.close()
 
     def _send(self, index: int) -> None:
         self._is_loaded.wait()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from spanbrake_exporter._backlog import Backlog
 from spanbrake_exporter._batches import Batch, halve, join, pack, split, trim
+from spanbrake_exporter._bell import Bell
 from spanbrake_exporter._process import no_fork
 from spanbrake_exporter._transports import Result, Transport, Verdict
 from spanbrake_exporter.destinations import Destination
@@ -67,7 +68,7 @@ class Lane:
         self._flying: list[Batch] = []  # a request each
         self._lease: Lease | None = None
         self._waiters: list[Waiter] = []
-        self._wake = threading.Event()
+        self._bell = Bell()
         self._is_stopped = False
         self._is_quick = False  # whether the last request was accepted promptly
         self._failures = 0
@@ -83,7 +84,7 @@ class Lane:
             self._closed_runs += closed_runs
             if self._failures or sum(len(batch.body) for batch in self._fresh) > _MOST_FRESH_BYTES:
                 self._persist()
-        self._wake.set()
+        self._bell.ring()
 
     def persist(self) -> None:
         with self._lock:
@@ -108,30 +109,29 @@ class Lane:
     def look(self) -> None:
         """There is something new in the backlog."""
         self._look_at = 0.0
-        self._wake.set()
+        self._bell.ring()
 
     def wait(self, deadline: float, patience: float) -> Waiter:
         waiter = Waiter(deadline, patience)
         self._waiters.append(waiter)
         self._retry_at = 0.0
         self._failures = min(self._failures, 1)
-        self._wake.set()
+        self._bell.ring()
         return waiter
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._wake.set()
+        self._bell.ring()
 
     def run(self) -> None:
         while not self._is_stopped:
-            self._wake.clear()
             try:
                 pause = self._step()
             except Exception:
                 logger.warning("spanbrake could not send to %s.", self.destination, exc_info=True)
                 pause = _MISCONFIGURED_BACKOFF
-            if pause > 0:
-                self._wake.wait(min(pause, 0.05) if self._waiters else pause)
+            self._bell.wait(min(pause, 0.05) if self._waiters else pause)
+        self._bell.close()
         if self._transport is not None:
             self._transport.close()
 

@@ -18,6 +18,16 @@ PATIENT = {"SPANBRAKE_FLUSH_INTERVAL": 600, "SPANBRAKE_EXIT_TIMEOUT": 60}
 # A signal that lands just as one long sleep begins is not handled until that sleep is over.
 IDLE = "[time.sleep(0.05) for _ in range(12_000)]"
 
+# Without Python's hooks, a child can hang unless every other thread was asleep.
+SETTLE = """
+    import ctypes, pathlib
+    states = "RR"
+    while len(states) - states.count("S") > 1:
+        time.sleep(0.1)
+        threads = pathlib.Path("/proc/self/task").glob("*/stat")
+        states = [thread.read_text().rpartition(") ")[2][0] for thread in threads]
+"""
+
 
 def names(backend):
     return sorted(span.name for span in backend.spans)
@@ -93,6 +103,21 @@ def test_set_up_loads_nothing_heavy(launch, backend):
     assert launch(source, backend.otlp_env | backend.langfuse_env).stdout.read() == "[]\n"
 
 
+def test_spans_are_stored_where_sockets_are_forbidden(launch, home):
+    source = """
+    import socket
+    def refuse(*args):
+        raise RuntimeError("this test suite forbids sockets")
+    socket.socketpair = refuse
+    set_up(destinations=["local"])
+    tracer.start_span("run", attributes=RUN).end()
+    time.sleep(0.1)
+    assert processor.force_flush()
+    """
+    assert launch(source, PATIENT).wait() == 0
+    assert [run.agent for run in Reader(home).runs(Filters())] == ["worker"]
+
+
 def test_exit_does_not_wait_for_a_hanging_backend_and_loses_nothing(launch, backend, export):
     backend.default = Reply(hang=True)
     source = """
@@ -111,21 +136,36 @@ def test_exit_does_not_wait_for_a_hanging_backend_and_loses_nothing(launch, back
 @pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["hooks", "no hooks"])
 def test_each_forked_child_exports_its_own_spans_once(launch, backend, fork):
     source = f"""
-    import ctypes, pathlib
     set_up(); emit("sent"); assert processor.force_flush(); emit("queued")
-    # Without Python's hooks, a child can hang unless every other thread was asleep.
-    states = "RR"
-    while len(states) - states.count("S") > 1:
-        time.sleep(0.1)
-        threads = pathlib.Path("/proc/self/task").glob("*/stat")
-        states = [thread.read_text().rpartition(") ")[2][0] for thread in threads]
+    {SETTLE}
     for child in range(3):
         if {fork}() == 0:
             emit(f"child {{child}}"); os._exit(0)
-    assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
+    statuses = [os.wait()[1] for _ in range(3)]
+    assert statuses == [0, 0, 0], statuses
     """
     assert launch(source, backend.otlp_env | PATIENT).wait() == 0
     assert names(backend) == ["child 0", "child 1", "child 2", "queued", "sent"]
+
+
+def test_a_child_forked_without_hooks_can_use_threads_and_locks(launch, backend):
+    source = f"""
+    import threading
+    set_up(); emit("parent"); assert processor.force_flush()
+    {SETTLE}
+    if ctypes.PyDLL(None).fork() == 0:
+        signal.alarm(60)
+        # Enough threads to make the C library unmap the stacks that the parent's threads left,
+        threads = [threading.Timer(0.05, int) for _ in range(32)]
+        [thread.start() for thread in threads]; [thread.join() for thread in threads]
+        # and enough locks to reach each slot of CPython's table of waiting threads.
+        for lock in [threading.Lock() for _ in range(2000)]:
+            lock.acquire(); lock.acquire(timeout=0.00001); lock.release()
+        emit("child"); os._exit(0)
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert launch(source, backend.otlp_env | PATIENT).wait() == 0
+    assert names(backend) == ["child", "parent"]
 
 
 @pytest.mark.slow
