@@ -50,12 +50,13 @@ def pack(batches: Iterable[Batch], limit: int) -> Iterator[list[Batch]]:
         yield group
 
 
-def fit(batch: Batch, limit: int) -> list[Batch]:
-    """``batch`` in pieces of at most ``limit`` bytes. A span too large for one is trimmed."""
+def fit(batch: Batch, limit: int, span_limit: int) -> list[Batch]:
+    """``batch`` in pieces of at most ``limit`` bytes, or of one span trimmed to ``span_limit``."""
     if len(batch.body) <= limit:
         return [batch]
     return [
-        trim(piece, limit) if len(piece.body) > limit else piece for piece in split(batch, limit)
+        trim(piece, span_limit) if len(piece.body) > span_limit else piece
+        for piece in split(batch, limit)
     ]
 
 

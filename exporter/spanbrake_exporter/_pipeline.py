@@ -74,8 +74,8 @@ class Pipeline:
                 whole = _batch(mapped, failed)
             else:
                 whole = plain[capture] = plain.get(capture) or _batch(views[capture], failed)
-            limit = destination.max_request_bytes
-            result.append([piece for batch in whole for piece in fit(batch, limit)])
+            limits = destination.max_request_bytes, destination.max_span_bytes
+            result.append([piece for batch in whole for piece in fit(batch, *limits)])
         return result
 
     def _capture_for(self, destination: Destination) -> str:

@@ -25,6 +25,7 @@ class Destination:
     address: str  # safe to show and to store
     account: str = ""  # tells apart two tenants of one address; may be secret
     max_request_bytes: int
+    max_span_bytes: int  # a span above this is trimmed; one above a request's size travels alone
 
     def connect(self, home: Path) -> "Transport":
         raise NotImplementedError
@@ -39,6 +40,7 @@ class Local(Destination):
     name = "local"
     address = "the local store"
     max_request_bytes = 4_000_000  # a request takes several times its size in memory to store
+    max_span_bytes = 8_000_000
 
     def connect(self, home: Path) -> "Transport":
         from spanbrake_exporter._transports import LocalTransport
@@ -84,6 +86,7 @@ class Otlp(Destination):
         self.client_certificate = option("client_certificate", client_certificate, _file, None)
         self.client_key = option("client_key", client_key, _file, None)
         self.max_request_bytes = int(_argument("max_request_bytes", max_request_bytes, positive))
+        self.max_span_bytes = self.max_request_bytes
         is_grpc = self.protocol == "grpc"
         if is_grpc and find_spec("grpc") is None:
             raise ValueError("OTLP over gRPC needs an extra: pip install 'spanbrake[grpc]'")

@@ -14,7 +14,7 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from opentelemetry.trace import StatusCode
 
-from spanbrake_exporter import Langfuse, Otlp
+from spanbrake_exporter import Langfuse, Local, Otlp
 from spanbrake_exporter.store import Filters, Reader
 from support.otlp import Reply, wait_until
 from support.tools import program
@@ -178,6 +178,18 @@ def test_a_large_batch_is_split_by_bytes(export, receiver, protocol):
     assert names(backend) == numbered(16)
     assert all(span.attributes == filler(400_000) for span in backend.spans)
     assert max(len(request.body) for request in backend.requests) <= 1_000_000
+
+
+def test_the_local_store_keeps_a_span_of_up_to_8_mb_whole(export, home):
+    sender = export(Local())
+    with sender.span("outer") as outer:
+        sender.emit("large", attributes=filler(7_000_000))
+        sender.emit("huge", attributes=filler(9_000_000))
+    assert sender.flush()
+    spans = Reader(home).trace(f"{outer.context.trace_id:032x}")
+    stored = {span.name: span.attributes for span in spans}
+    assert stored["large"] == filler(7_000_000)
+    assert stored["huge"]["spanbrake.trimmed"] is True
 
 
 def test_a_refusal_for_size_splits_again_and_trims_only_the_huge_span(export, receiver):
