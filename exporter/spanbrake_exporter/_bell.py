@@ -1,5 +1,6 @@
 """How the exporter's threads sleep until there is work."""
 
+import os
 import selectors
 import socket
 import time
@@ -18,6 +19,7 @@ class Bell:
     """
 
     def __init__(self) -> None:
+        self._process = os.getpid()
         self._is_rung = False
         self._is_asleep = False
         self._ends: tuple[socket.socket, ...] = ()
@@ -35,6 +37,7 @@ class Bell:
                 self._sleep(min(seconds, _LONGEST_SLEEP))
             except Exception:  # no descriptor is free, or a test suite forbids sockets
                 time.sleep(min(seconds, _POLL_SECONDS))
+        self._halt_if_forked()
         self._is_rung = False
 
     def close(self) -> None:
@@ -56,5 +59,14 @@ class Bell:
             is_ready = not self._is_rung and self._selector.select(seconds)
         finally:
             self._is_asleep = False
+        self._halt_if_forked()  # before it takes a ring that is meant for the parent
         if is_ready:
             self._ends[1].recv(4096)
+
+    def _halt_if_forked(self) -> None:
+        """Under gevent a thread outlives a fork, and would do its parent's work again.
+
+        It must not end either: ``threading`` has forgotten it, and would print a traceback.
+        """
+        while os.getpid() != self._process:
+            time.sleep(_LONGEST_SLEEP)

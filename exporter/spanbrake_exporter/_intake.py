@@ -4,14 +4,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context
 
 from spanbrake_exporter._bell import Bell
 from spanbrake_exporter._lineage import Lineage
-from spanbrake_exporter._process import no_fork
+from spanbrake_exporter._process import THREAD_PREFIX, no_fork
 from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.destinations import Destination, Langfuse
 from spanbrake_exporter.faults import report_fault, warn_once
@@ -81,21 +80,22 @@ class Intake:
 
     def ask[T](self, job: "Callable[[Worker], T]", deadline: float) -> T | None:
         """The result of ``job`` on the worker's thread, or None if the deadline comes first."""
-        results: SimpleQueue[T | None] = SimpleQueue()
+        result: T | None = None
+        # Not an Event, whose inner lock a signal handler could find held by its own thread.
+        done = threading.Lock()
+        done.acquire()
 
         def run(worker: "Worker") -> None:
-            result = None
+            nonlocal result
             try:
                 result = job(worker)
             finally:
-                results.put(result)
+                done.release()
 
         self._jobs.append(run)
         self._bell.ring()
-        try:
-            return results.get(timeout=time_left(deadline))
-        except Empty:
-            return None
+        done.acquire(timeout=time_left(deadline))
+        return result
 
     def _start_thread(self, name: str, target: Callable[..., None], *args: object) -> None:
         def run() -> None:
@@ -103,7 +103,7 @@ class Intake:
             context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
             target(*args)
 
-        threading.Thread(target=run, name=f"spanbrake-{name}", daemon=True).start()
+        threading.Thread(target=run, name=THREAD_PREFIX + name, daemon=True).start()
 
     def _work(self) -> None:
         try:

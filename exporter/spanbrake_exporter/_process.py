@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
+THREAD_PREFIX = "spanbrake-"
 _LONGEST_FORK_WAIT = 2.0
 _sections: dict[object, int] = {}  # the process of each open no_fork() section
 _forks: dict[int, float] = {}  # for each thread that is forking, when others may stop waiting
@@ -145,6 +147,25 @@ class _TermHook:
         self.previous = previous
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        gevent = sys.modules.get("gevent")
+        # Under gevent, a signal can land in the event loop or in one of the exporter's own threads.
+        # Neither can wait for the exporter.
+        if gevent is None or not (
+            isinstance(gevent.getcurrent(), gevent.hub.Hub)
+            or threading.current_thread().name.startswith(THREAD_PREFIX)
+        ):
+            self._handle(number, frame)
+            return
+
+        def handle() -> None:
+            try:
+                self._handle(number, frame)
+            except BaseException as error:
+                gevent.kill(gevent.get_hub().parent, error)  # the main greenlet, as the loop does
+
+        gevent.spawn(handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         # A later handler that chains to this one has chosen not to die of the signal, and the
         # first process of a container cannot.
         is_fatal = signal.getsignal(number) is self and os.getpid() != 1
