@@ -28,7 +28,7 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 import spanbrake
 from spanbrake import event
 from spanbrake.testing import ApiError, Disconnect, Reply, ScriptedServer, ToolCall
-from spanbrake_exporter import Local, Otlp
+from spanbrake_exporter import Local, Otlp, _process
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import otlp
@@ -242,6 +242,14 @@ def still_growing(samples):
     ]
 
 
+def let_the_exporter_catch_up():
+    """Or one stall of the machine would lengthen the queue, whose peak stays in resident memory."""
+    (exporter,) = _process._exporters
+    exporter.force_flush(50)
+    while exporter.stats().queued:
+        exporter.force_flush(50)
+
+
 def soak(runs, turns, home, small):
     os.environ.update(SPANBRAKE_STORE_MB=str(STORE_MB), SPANBRAKE_EXIT_TIMEOUT="120")
     pipe, far_end = multiprocessing.Pipe()
@@ -263,8 +271,8 @@ def soak(runs, turns, home, small):
             contextvars.Context().run(kind, number, length, client)
         except Exception as error:
             errors[type(error).__name__] += 1
-        if small and done % 1000 == 0:
-            spanbrake.flush(0.2)  # so that the backlog does not depend on the machine's load
+        if small and done % 250 == 0:
+            let_the_exporter_catch_up()
         if number > 0 and number % (runs // SAMPLES) == 0:
             samples.append(sample(number, home))
             print(samples[-1], file=sys.stderr, flush=True)
