@@ -1,13 +1,21 @@
-"""How the exporter's threads sleep until there is work."""
+"""Waiting without locks: the exporter's threads for work, and the application for them."""
 
 import os
 import selectors
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 _LONGEST_SLEEP = 3600.0  # selectors overflow at about 24 days
-_POLL_SECONDS = 0.02
+_SHORTEST_POLL, _LONGEST_POLL = 0.0005, 0.02
+
+
+def wait_until(is_done: Callable[[], object], deadline: float) -> None:
+    """Polls, which is safe in a signal handler, and between a greenlet and a real thread."""
+    began = time.monotonic()
+    while not is_done() and (now := time.monotonic()) < deadline:
+        time.sleep(min(_SHORTEST_POLL + (now - began) / 8, _LONGEST_POLL, deadline - now))
 
 
 class Bell:
@@ -36,7 +44,7 @@ class Bell:
             try:
                 self._sleep(min(seconds, _LONGEST_SLEEP))
             except Exception:  # no descriptor is free, or a test suite forbids sockets
-                time.sleep(min(seconds, _POLL_SECONDS))
+                time.sleep(min(seconds, _LONGEST_POLL))
         self._halt_if_forked()
         self._is_rung = False
 

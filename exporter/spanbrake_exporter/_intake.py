@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context
 
-from spanbrake_exporter._bell import Bell
+from spanbrake_exporter._bell import Bell, wait_until
 from spanbrake_exporter._lineage import Lineage
 from spanbrake_exporter._process import THREAD_PREFIX, no_fork
 from spanbrake_exporter.content import Scrubber
@@ -80,28 +80,30 @@ class Intake:
 
     def ask[T](self, job: "Callable[[Worker], T]", deadline: float) -> T | None:
         """The result of ``job`` on the worker's thread, or None if the deadline comes first."""
-        result: T | None = None
-        # Not an Event, whose inner lock a signal handler could find held by its own thread.
-        done = threading.Lock()
-        done.acquire()
+        results: list[T | None] = []
 
         def run(worker: "Worker") -> None:
-            nonlocal result
+            result = None
             try:
                 result = job(worker)
             finally:
-                done.release()
+                results.append(result)
 
         self._jobs.append(run)
         self._bell.ring()
-        done.acquire(timeout=time_left(deadline))
-        return result
+        wait_until(lambda: results, deadline)
+        return results[0] if results else None
 
     def _start_thread(self, name: str, target: Callable[..., None], *args: object) -> None:
         def run() -> None:
             # Or an instrumented urllib3, grpc or sqlite3 would make a span of each export.
             context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+            ident, never = threading.get_ident(), threading.Event()
             target(*args)
+            # gevent's patch gives a running thread another id. Ending then prints a traceback,
+            # which aborts an interpreter that is shutting down.
+            if threading.get_ident() != ident:
+                never.wait()
 
         threading.Thread(target=run, name=THREAD_PREFIX + name, daemon=True).start()
 
@@ -114,7 +116,7 @@ class Intake:
         finally:
             self._is_loaded.set()
         while not worker.is_stopped:
-            self._bell.wait(0 if self._jobs else time_left(worker.due))
+            self._bell.wait(0 if self._jobs else worker.due - time.monotonic())
             job = self._jobs.popleft() if self._jobs else Worker.work
             try:
                 job(worker)
@@ -126,10 +128,6 @@ class Intake:
         self._is_loaded.wait()
         if self.worker is not None:
             self.worker.lanes[index].run()
-
-
-def time_left(deadline: float) -> float:
-    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
 
 
 def _make_room(entries: dict[int, Any], most: int) -> bool:

@@ -42,7 +42,7 @@ class Waiter:
     patience: float  # the failed attempts to sit through
     made_by: float = field(default_factory=time.time)
     is_clear: bool = False
-    done: threading.Event = field(default_factory=threading.Event)
+    is_answered: bool = False
 
 
 class Lane:
@@ -274,4 +274,4 @@ class Lane:
                 waiter.is_clear = not (is_here or self._backlog.waits(self.route, waiter.made_by))
             if waiter.is_clear or waiter.patience <= 0 or resumes >= waiter.deadline:
                 self._waiters.remove(waiter)
-                waiter.done.set()
+                waiter.is_answered = True

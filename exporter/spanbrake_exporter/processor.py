@@ -11,7 +11,8 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from spanbrake_exporter import _langfuse_sdk, _process
 from spanbrake_exporter import attributes as attr
-from spanbrake_exporter._intake import Intake, time_left
+from spanbrake_exporter._bell import wait_until
+from spanbrake_exporter._intake import Intake
 from spanbrake_exporter._records import Record, from_request
 from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.destinations import Destination, Langfuse, choose_destinations, configure
@@ -211,8 +212,7 @@ class DurableSpanProcessor(SpanProcessor):
 def _wait(waiters: "list[Waiter] | None", deadline: float) -> bool:
     if waiters is None:
         return False
-    for waiter in waiters:
-        waiter.done.wait(time_left(deadline))
+    wait_until(lambda: all(waiter.is_answered for waiter in waiters), deadline)
     return all(waiter.is_clear for waiter in waiters)
 
 

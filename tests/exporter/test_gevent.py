@@ -32,14 +32,17 @@ def test_a_flush_and_the_exit_deliver(patched, backend):
     assert names(backend) == ["one", "two"]
 
 
-def test_threads_that_began_before_the_patch_still_deliver(launch, backend):
+def test_threads_that_began_before_the_patch_still_deliver(launch, backend, capfd):
     source = f"""
     set_up(); emit("one"); assert processor.force_flush()
     {PATCH}
+    time.sleep(0.001)  # gevent can deadlock if two threads make its first event loop together
     emit("two"); assert processor.force_flush(); emit("three")
+    processor.shutdown(); time.sleep(0.2)
     """
     assert launch(source, backend.otlp_env | PATIENT).wait() == 0
     assert names(backend) == ["one", "three", "two"]
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
