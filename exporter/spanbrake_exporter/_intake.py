@@ -10,7 +10,7 @@ from opentelemetry import context
 
 from spanbrake_exporter._bell import Bell, wait_until
 from spanbrake_exporter._lineage import Lineage
-from spanbrake_exporter._process import THREAD_PREFIX, no_fork
+from spanbrake_exporter._process import THREAD_PREFIX, no_fork, take_no_signals
 from spanbrake_exporter.content import Scrubber
 from spanbrake_exporter.destinations import Destination, Langfuse
 from spanbrake_exporter.faults import report_fault, warn_once
@@ -95,7 +95,11 @@ class Intake:
         return results[0] if results else None
 
     def _start_thread(self, name: str, target: Callable[..., None], *args: object) -> None:
+        starter = threading.get_native_id()
+
         def run() -> None:
+            if threading.get_native_id() != starter:  # a greenlet shares the application's mask
+                take_no_signals()
             # Or an instrumented urllib3, grpc or sqlite3 would make a span of each export.
             context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
             ident, never = threading.get_ident(), threading.Event()

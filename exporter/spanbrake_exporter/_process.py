@@ -66,6 +66,13 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def take_no_signals() -> None:
+    """Or this thread would take one that the application has blocked, and its handler would run."""
+    if hasattr(signal, "pthread_sigmask"):
+        faults = {signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+
+
 class Exporter(Protocol):
     def _save(self) -> None:
         """The process may be about to end: make the finished spans safe, and carry on."""

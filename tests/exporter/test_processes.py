@@ -84,6 +84,22 @@ def test_the_applications_sigterm_handler_still_runs(launch, backend, order):
     assert names(backend) == ["goodbye", "outermost"]
 
 
+def test_a_signal_that_the_application_blocks_waits_until_it_is_unblocked(launch, backend):
+    # Celery's children rely on this while they hold the lock of their pool's queue.
+    source = """
+    heard = []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+    set_up(); emit("one"); assert processor.force_flush()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.2)
+    os.kill(os.getpid(), 0)  # after which Python runs any handler that is due
+    assert not heard
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    assert heard
+    """
+    assert launch(source, backend.otlp_env).wait() == 0
+
+
 def test_shutdown_removes_the_hooks(launch, backend):
     source = """
     state = lambda: (os._exit, signal.getsignal(signal.SIGTERM))
