@@ -102,6 +102,7 @@ class Intake:
                 take_no_signals()
             # Or an instrumented urllib3, grpc or sqlite3 would make a span of each export.
             context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+            # Made now, so that the Event is not gevent's.
             ident, never = threading.get_ident(), threading.Event()
             target(*args)
             # gevent's patch gives a running thread another id. Ending then prints a traceback,

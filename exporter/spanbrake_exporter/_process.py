@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
+from spanbrake_exporter._bell import wait_until
+
 THREAD_PREFIX = "spanbrake-"
 _LONGEST_FORK_WAIT = 2.0
 _sections: dict[object, int] = {}  # the process of each open no_fork() section
@@ -40,8 +42,7 @@ def no_fork() -> Iterator[None]:
 def _before_fork() -> None:
     deadline = time.monotonic() + _LONGEST_FORK_WAIT
     _forks[threading.get_ident()] = deadline + 1
-    while os.getpid() in _sections.copy().values() and time.monotonic() < deadline:
-        time.sleep(0.001)
+    wait_until(lambda: os.getpid() not in _sections.copy().values(), deadline)
     # Python forgets a signal that reaches a child as it starts, and a pool would wait for ever.
     if _exporters:
         _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

@@ -16,14 +16,10 @@ from opentelemetry.trace import StatusCode
 
 from spanbrake_exporter import Langfuse, Local, Otlp
 from spanbrake_exporter.store import Filters, Reader
-from support.otlp import Reply, wait_until
+from support.otlp import Reply, names, wait_until
 from support.tools import program
 
 CHAT = {"gen_ai.operation.name": "chat"}
-
-
-def names(backend):
-    return sorted(span.name for span in backend.spans)
 
 
 def numbered(count):

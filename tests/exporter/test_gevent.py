@@ -7,9 +7,10 @@ import textwrap
 import httpx
 import pytest
 
+from support.otlp import names
+from support.tools import PATIENT
+
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
-# So long that nothing is sent unless a flush or an exit hook sends it.
-PATIENT = {"SPANBRAKE_FLUSH_INTERVAL": 600, "SPANBRAKE_EXIT_TIMEOUT": 60}
 
 
 @pytest.fixture(params=["before the import", "after the import"])
@@ -20,10 +21,6 @@ def patched(request, launch, backend):
     return lambda source: launch(
         later + textwrap.dedent(source), backend.otlp_env | PATIENT, command
     )
-
-
-def names(backend):
-    return sorted(span.name for span in backend.spans)
 
 
 def test_a_flush_and_the_exit_deliver(patched, backend):

@@ -10,10 +10,8 @@ import pytest
 
 from spanbrake_exporter import Otlp
 from spanbrake_exporter.store import Filters, Reader
-from support.otlp import Reply, wait_until
-
-# So long that nothing is sent unless an exit hook sends it; and time enough on a loaded machine.
-PATIENT = {"SPANBRAKE_FLUSH_INTERVAL": 600, "SPANBRAKE_EXIT_TIMEOUT": 60}
+from support.otlp import Reply, names, wait_until
+from support.tools import PATIENT
 
 # A signal that lands just as one long sleep begins is not handled until that sleep is over.
 IDLE = "[time.sleep(0.05) for _ in range(12_000)]"
@@ -27,10 +25,6 @@ SETTLE = """
         threads = pathlib.Path("/proc/self/task").glob("*/stat")
         states = [thread.read_text().rpartition(") ")[2][0] for thread in threads]
 """
-
-
-def names(backend):
-    return sorted(span.name for span in backend.spans)
 
 
 def await_ready(process):

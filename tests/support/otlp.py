@@ -115,6 +115,10 @@ def spans_of(request):
     ]
 
 
+def names(backend):
+    return sorted(span.name for span in backend.spans)
+
+
 def wait_until(condition, timeout=30, message="the condition never held"):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

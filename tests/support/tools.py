@@ -7,6 +7,9 @@ import pytest
 
 _INHERITED = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "SPANBRAKE_HOME", "SPANBRAKE_STRICT")
 
+# So long that only a flush or an exit hook sends anything; and time enough on a loaded machine.
+PATIENT = {"SPANBRAKE_FLUSH_INTERVAL": 600, "SPANBRAKE_EXIT_TIMEOUT": 60}
+
 
 def missing(reason):
     """Skip the test for want of something. CI installs everything, so there it is a failure."""
